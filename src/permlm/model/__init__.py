@@ -1,0 +1,10 @@
+"""The mathematics of XLNet, and nothing else.
+
+Tensor names end in their shape:
+
+    B rows         T tokens       P targets      M memory length    L layers
+    Q queries      K keys         R distances    V vocabulary
+    D model width  N heads        H head width
+
+A mask is True where something is visible or real.
+"""

@@ -1,0 +1,110 @@
+"""Relative attention, for both streams at once.
+
+    score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
+
+With absolute positions only q_i·k_j is left.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from permlm.model.cache import LayerCache
+from permlm.model.config import NetworkConfig
+from permlm.model.dropout import dropout
+from permlm.model.positions import sinusoid_index
+from permlm.model.sight import Sight, Terms
+from permlm.model.tiled import attend_tiled
+
+Kernel = Literal["plain", "tiled", "fused"]
+
+
+def relative_scores(terms: Terms, sight: Sight) -> Tensor:
+    """All of the score but its content term, with hidden keys pushed far down."""
+    scores_BNQK = torch.zeros_like(sight.visible_BQK[:, None], dtype=terms.value.dtype)
+    if terms.position_query is not None and terms.distance_key is not None:
+        position_BNQR = terms.position_query @ terms.distance_key.mT
+        index_BNQK = sinusoid_index(sight.distance_BQK, sight.reach)[:, None].expand(-1, sight.n_heads, -1, -1)
+        scores_BNQK = position_BNQR.gather(3, index_BNQK)
+    if terms.segment_score is not None and sight.other_segment_BQK is not None:
+        scores_BNQK = scores_BNQK + terms.segment_score[..., None] * sight.other_segment_BQK[:, None]
+    # Finite, so that a query with nothing to see gives no NaN before its result is zeroed.
+    return scores_BNQK.masked_fill(~sight.visible_BQK[:, None], torch.finfo(scores_BNQK.dtype).min / 2)
+
+
+def attend_plain(terms: Terms, sight: Sight, rate: float) -> Tensor:
+    """The formula as it is written. The other kernels are tested against this one."""
+    scores_BNQK = terms.content_query @ terms.key.mT + relative_scores(terms, sight)
+    return dropout(scores_BNQK.softmax(-1), rate) @ terms.value
+
+
+def attend_fused(terms: Terms, sight: Sight, rate: float) -> Tensor:
+    """PyTorch's fused attention, with the relative terms as its bias."""
+    dtype = terms.value.dtype
+    query, bias = terms.content_query.to(dtype), relative_scores(terms, sight)
+    bias = bias.clamp(min=torch.finfo(dtype).min / 2).to(dtype)
+    return F.scaled_dot_product_attention(query, terms.key, terms.value, bias, dropout_p=rate, scale=1.0)
+
+
+KERNELS = {"plain": attend_plain, "tiled": attend_tiled, "fused": attend_fused}
+
+
+class QueryBiases(nn.Module):
+    """u, v and s: what every query asks of content, of distance and of segment, whatever its own token is."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.content = nn.Parameter(torch.empty(config.n_heads, config.head_width))
+        self.position = nn.Parameter(torch.empty(config.n_heads, config.head_width))
+        self.segment = nn.Parameter(torch.empty(config.n_heads, config.head_width))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: NetworkConfig, shared_biases: QueryBiases | None) -> None:
+        super().__init__()
+        self.config = config
+        inner, with_bias = config.n_heads * config.head_width, not config.relative
+        self.query = nn.Linear(config.width, inner, bias=with_bias)
+        self.key = nn.Linear(config.width, inner, bias=with_bias)
+        self.value = nn.Linear(config.width, inner, bias=with_bias)
+        self.output = nn.Linear(inner, config.width, bias=with_bias)
+        if config.relative:
+            self.distance = nn.Linear(config.width, inner, bias=False)  # W_r
+            self.biases = shared_biases or QueryBiases(config)
+            self.segment_keys = nn.Parameter(torch.empty(2, config.n_heads, config.head_width))  # same, other
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.config.n_heads, self.config.head_width)).transpose(-3, -2).contiguous()
+
+    def open(self, sinusoids_RD: Tensor | None) -> LayerCache:
+        return LayerCache(distance_key=None if sinusoids_RD is None else self._heads(self.distance(sinusoids_RD)))
+
+    def remember(self, content_BTD: Tensor, past: LayerCache) -> LayerCache:
+        """Add keys and values. They come from the content stream alone: nothing ever attends to the query stream."""
+        key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
+        if past.key is not None and past.value is not None:
+            key_BNKH, value_BNKH = torch.cat([past.key, key_BNKH], 2), torch.cat([past.value, value_BNKH], 2)
+        return LayerCache(key_BNKH, value_BNKH, past.distance_key)
+
+    def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
+        assert seen.key is not None and seen.value is not None
+        scale = self.config.head_width**-0.5
+        query_BNQH = self._heads(self.query(x_BQD) * scale)
+        terms = Terms(query_BNQH, seen.key, seen.value)
+        if self.config.relative:
+            terms = terms._replace(
+                content_query=query_BNQH + scale * self.biases.content[:, None],
+                position_query=query_BNQH + scale * self.biases.position[:, None],
+                distance_key=seen.distance_key,
+            )
+            if sight.other_segment_BQK is not None:
+                # Softmax ignores what all keys share, so only the difference of the two segment keys counts.
+                difference_NH1 = (self.segment_keys[1] - self.segment_keys[0])[:, :, None]
+                segment_query_BNQH = query_BNQH + scale * self.biases.segment[:, None]
+                terms = terms._replace(segment_score=(segment_query_BNQH @ difference_NH1)[..., 0])
+        result_BNQH = KERNELS[kernel](terms, sight, rate)
+        # A query with nothing to see has averaged over hidden keys, its own token among them.
+        result_BQNH = result_BNQH.transpose(1, 2) * sight.sees_any_BQ[:, :, None, None].to(result_BNQH.dtype)
+        return self.output(result_BQNH.flatten(2))

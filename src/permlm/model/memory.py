@@ -1,0 +1,53 @@
+"""Transformer-XL's memory: each layer's inputs from earlier text, detached."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from permlm.errors import require
+from permlm.model.batch import Batch
+from permlm.model.config import NetworkConfig
+from permlm.model.ranks import HIDDEN, REMEMBERED, Places
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A fixed number of slots for each row. The real ones are at the right, the newest last."""
+
+    states: Tensor  # [L, B, M, D]
+    real: Tensor  # [B, M]
+
+    @classmethod
+    def empty(cls, config: NetworkConfig, rows: int, length: int, device: torch.device | str = "cpu") -> Self:
+        require(config.relative, "memory needs relative positions, and this network has absolute ones")
+        states = torch.zeros(config.n_layers, rows, length, config.width, device=device)
+        return cls(states, torch.zeros(rows, length, dtype=torch.bool, device=device))
+
+    def __len__(self) -> int:
+        return self.real.shape[1]
+
+    def reset(self, rows_B: Tensor) -> Self:
+        """Forget everything in the rows marked True."""
+        return type(self)(self.states, self.real & ~rows_B[:, None])
+
+    def places(self, batch: Batch) -> Places:
+        # Above HIDDEN, so that not even padding sees an empty slot.
+        ranks_BM = torch.where(self.real, REMEMBERED, HIDDEN + 1)
+        positions_BM = torch.arange(-len(self), 0, device=self.real.device).expand_as(self.real)
+        return Places(ranks_BM, batch.directed(positions_BM))
+
+    def advance(self, inputs_LBTD: Tensor, batch: Batch) -> Self:
+        """Take in the batch's kept tokens in text order, however they were padded or shuffled."""
+        positions_BT = batch.text_positions()
+        kept_BT = batch.places().ranks < HIDDEN
+        if batch.reuse_len is not None:
+            kept_BT = kept_BT & (positions_BT < batch.reuse_len)
+        real_BK = torch.cat([self.real, kept_BT], 1)
+        earlier_BM = torch.arange(-len(self), 0, device=self.real.device).expand_as(self.real)
+        age_BK = torch.cat([earlier_BM, positions_BT], 1).masked_fill(~real_BK, -HIDDEN)
+        newest_BM = age_BK.argsort(dim=1, stable=True)[:, positions_BT.shape[1] :]
+        rows_B1 = torch.arange(len(real_BK), device=real_BK.device)[:, None]
+        states_LBKD = torch.cat([self.states, inputs_LBTD.detach().to(self.states.dtype)], 2)
+        return type(self)(states_LBKD[:, rows_B1, newest_BM], real_BK.gather(1, newest_BM))

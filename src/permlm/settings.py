@@ -1,0 +1,252 @@
+"""Every option of the commands, once: flags, keyword arguments and TOML keys all come from these classes.
+
+None means "not given". The recipe, the task or the model then decides.
+"""
+
+import difflib
+import math
+import numbers
+import os
+import types
+import typing
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+from permlm.errors import PermlmError, require
+
+MAX_SEQ_LEN = 8192
+MAX_BATCH_SIZE = 2**16
+
+Size = Literal["tiny", "small", "base", "large"]
+TaskName = Literal["classify", "regress", "tag", "qa", "choice"]
+
+# The lowest and highest value of each number.
+_RANGES: dict[str, tuple[float, float]] = {
+    "steps": (1, 10**12),
+    "epochs": (1e-9, 10**9),
+    "minutes": (1e-9, 10**9),
+    "batch_size": (1, MAX_BATCH_SIZE),
+    "micro_batch": (1, MAX_BATCH_SIZE),
+    "seq_len": (4, MAX_SEQ_LEN),
+    "mem_len": (0, MAX_SEQ_LEN),
+    "reuse_len": (0, MAX_SEQ_LEN),
+    "dropout": (0, 0.99),
+    "lr": (1e-30, 1e30),
+    "warmup": (0, 1),
+    "weight_decay": (0, 10),
+    "layer_decay": (0.01, 1),
+    "seed": (0, 2**63 - 1),
+    "save_every": (1, 10**12),
+    "log_every": (1, 10**12),
+    "eval_every": (1, 10**12),
+    "vocab_size": (16, 10**6),
+    "predict_fraction": (1e-3, 1),
+    "max_examples": (2, 10**12),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggest(word: str, known: typing.Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def check_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = True) -> None:
+    kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
+    require(isinstance(value, kind) and not isinstance(value, bool), f"{flag(name)} must be {noun}, not {value!r}")
+    bounds = f"at least {lowest:,}" if highest == math.inf else f"from {lowest:,} to {highest:,}"
+    require(lowest <= value <= highest and math.isfinite(value), f"{flag(name)} must be {bounds}, not {value}")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    """`choices` is a Literal type."""
+    options = typing.get_args(choices)
+    require(value in options, f"{flag(name)} must be one of {', '.join(options)}, not {value!r}")
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]
+    if typing.get_origin(annotation) is Literal:
+        check_choice(name, value, annotation)
+    elif typing.get_origin(annotation) is list:
+        return [_checked(name, item, str) for item in (value if isinstance(value, list | tuple) else [value])]
+    elif annotation in (int, float):
+        check_number(name, value, *_RANGES[name], whole=annotation is int)
+        return annotation(value)
+    elif annotation is bool:
+        require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
+    else:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else str(value) if name == "device" else value
+        require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if (value := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, _checked(field.name, value, field.type))
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in values:
+            if name not in known:
+                raise PermlmError(f"unknown setting '{name}'{suggest(name, known)}")
+        return cls(**values)
+
+    def given(self) -> dict[str, Any]:
+        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    device: str | None = None
+    """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
+    precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = None
+    """Of the arithmetic; weights stay float32. Default: fp32."""
+    revision: str | None = None
+    """Branch, tag or commit of a Hugging Face model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    encoding: str | None = None
+    """Of the input files. Default: UTF-8, or the best guess."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusOptions(ReadOptions):
+    documents: Literal["auto", "blank", "line", "file"] | None = None
+    """What ends a document in plain text. auto: an empty line, or every line in a file with no empty one."""
+    text_field: str | None = None
+    """The field that holds the text in JSON Lines. Default: text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabularyOptions(Options):
+    tokenizer: str | None = None
+    """A spiece.model, a tokenizer.json or a MODEL. Default: train one."""
+    vocab_size: int | None = None
+    """The most pieces that a new tokenizer may have. Default: 8,000, or 32,000 for base and large."""
+    characters: bool | None = None
+    """Make a vocabulary with exactly one token for each character."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("vocab_size", "characters"):
+            require(not (self.tokenizer and getattr(self, name)), f"give --tokenizer or {flag(name)}, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareOptions(VocabularyOptions, CorpusOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(LoadOptions):
+    steps: int | None = None
+    """Train for this many updates."""
+    epochs: float | None = None
+    """Train for this many passes over the data."""
+    minutes: float | None = None
+    """Train for this long."""
+    batch_size: int | None = None
+    """Rows in an update, over all processes."""
+    micro_batch: int | None = None
+    """Rows that a process runs at once. Fewer need less memory and give the same update."""
+    seq_len: int | None = None
+    """Tokens in a window."""
+    dropout: float | None = None
+    """Share of activations and attention weights that are dropped."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """muon serves the layers' matrices, and leaves the rest to AdamW at 0.3 of its rate."""
+    lr: float | None = None
+    """The peak learning rate."""
+    warmup: float | None = None
+    """Share of the run over which the rate rises."""
+    weight_decay: float | None = None
+    """Decoupled weight decay of the matrices."""
+    seed: int | None = None
+    """Governs weights, data order, targets and dropout. Default: 0."""
+    save_every: int | None = None
+    """Steps between checkpoints. Default: about a minute's worth."""
+    log_every: int | None = None
+    """Steps between rows of metrics.jsonl. Default: 10."""
+    eval_every: int | None = None
+    """Steps between held-out evaluations."""
+    recompute: bool | None = None
+    """Activation checkpointing: run each layer again in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Run the layers through torch.compile."""
+    tensorboard: bool | None = None
+    """Also log to DIR/tensorboard."""
+    config: str | None = None
+    """A TOML file of these settings. Flags override it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lengths = [flag(name) for name in DURATIONS if getattr(self, name) is not None]
+        require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
+
+
+DURATIONS = ("steps", "epochs", "minutes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(TrainingOptions, PrepareOptions):
+    valid: list[str] | None = None
+    """Held-out text. Default: hold out some documents of the corpus."""
+    size: Size | None = None
+    """Of a new network. Default: tiny."""
+    init: str | None = None
+    """Continue this MODEL, with its architecture and tokenizer."""
+    add_tokens: list[str] | None = None
+    """With --init: a term to add to the vocabulary, or a file with one term a line."""
+    recipe: Literal["fast", "paper"] | None = None
+    """fast, the default, learns soonest; paper is the authors' way."""
+    objective: Literal["plm", "clm", "mlm"] | None = None
+    """Permutation (the default), left-to-right or masked modelling."""
+    positions: Literal["relative", "absolute"] | None = None
+    """XLNet's scheme (the default) or BERT's."""
+    mem_len: int | None = None
+    """Tokens of memory; 0 for none."""
+    reuse_len: int | None = None
+    """The first part of a window, which sees nothing of the rest and becomes memory; 0 for the whole window."""
+    predict_fraction: float | None = None
+    """Share of the tokens that are targets."""
+    spans: bool | None = None
+    """Choose targets in spans of one to five words, not token by token."""
+    two_segments: bool | None = None
+    """End each window with two segments, the second from elsewhere half of the time."""
+    reversed_rows: bool | None = None
+    """Read half of the rows backwards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadOptions):
+    text: list[str] | None = None
+    """A column of text, by name or by number from 1. Give it twice for a pair."""
+    label: str | None = None
+    """The column of labels, by name or by number from 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneOptions(TrainingOptions, DataOptions, VocabularyOptions):
+    valid: str | None = None
+    """Held-out data, which picks the best checkpoint. Default: a shuffled tenth of DATA."""
+    size: Size | None = None
+    """Train a new network of this size, in place of a MODEL."""
+    summary: Literal["last", "first", "mean", "attention"] | None = None
+    """How a text's states become one vector. Default: the state of its <cls> token."""
+    truncate: bool | None = None
+    """Cut texts to one window, and report how much was cut. Default: read them whole."""
+    layer_decay: float | None = None
+    """Each layer learns at this share of the rate of the layer above it. Default: 1."""
+    max_examples: int | None = None
+    """Use only a seeded sample of this many examples of DATA."""
