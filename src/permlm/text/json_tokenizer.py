@@ -1,0 +1,94 @@
+"""Tokenizers in the `tokenizer.json` format: those of the BERT family, and our character vocabularies."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tokenizers
+
+from permlm.errors import PermlmError
+from permlm.text.decoding import check_text
+from permlm.text.scripts import close_up, is_unspaced, is_word_character
+from permlm.text.tokenizer import Specials, Tokenizer, Tokens
+
+
+class JsonTokenizer(Tokenizer):
+    file_name = "tokenizer.json"
+
+    def __init__(self, definition: bytes, source: object = "the tokenizer") -> None:
+        try:
+            content = json.loads(definition)
+            if content["model"].get("type") == "Unigram":
+                # These models list their special tokens as pieces, and would find them in a user's text.
+                special = {token["content"] for token in content.get("added_tokens", []) if token["special"]}
+                content["model"]["vocab"] = [[p, -1e4 if p in special else s] for p, s in content["model"]["vocab"]]
+            self.backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+        except Exception as error:  # the library raises nothing more specific
+            raise PermlmError(f"{source} is not a valid tokenizer.json: {error}") from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.special = self._specials()
+        self.backend.encode_special_tokens = True  # meaning: as ordinary text
+        self.vocab_size = max(self.backend.get_vocab().values()) + 1
+        if isinstance(self.backend.model, tokenizers.models.WordPiece):
+            self.spaces = "dropped"
+        else:
+            self.spaces = "tokens" if isinstance(self.backend.decoder, tokenizers.decoders.Fuse) else "pieces"
+
+    def _id(self, *names: str) -> int | None:
+        return next((token for name in names if (token := self.backend.token_to_id(name)) is not None), None)
+
+    def _ensure(self, *names: str) -> int:
+        """The id of the first of `names` that exists; failing that, the last one is added."""
+        if (token := self._id(*names)) is not None:
+            return token
+        self.backend.add_special_tokens([names[-1]])
+        return self.backend.token_to_id(names[-1])
+
+    def _specials(self) -> Specials:
+        mask, pad = self._ensure("[MASK]", "<mask>"), self._ensure("[PAD]", "<pad>")
+        unknown = self._id("[UNK]", "<unk>")
+        if self._id("[CLS]") is not None or (self._id("<cls>") is None and self._id("<s>") is not None):
+            cls, sep = self._ensure("[CLS]", "<s>"), self._ensure("[SEP]", "</s>")
+            special = Specials(unknown, cls, sep, pad, mask, sep, sep, frozenset())
+            special = replace(special, layout="bert" if self.piece(cls) == "[CLS]" else "roberta")
+        else:
+            cls, sep, line_end, document_end = map(self._ensure, ("<cls>", "<sep>", "<eop>", "<eod>"))
+            special = Specials(unknown, cls, sep, pad, mask, line_end, document_end, frozenset())
+        textless = {token for token, added in self.backend.get_added_tokens_decoder().items() if added.special}
+        textless |= {token for name, token in self.backend.get_vocab().items() if name.startswith("[unused")}
+        named = {unknown, cls, sep, pad, mask, special.line_end, special.document_end}
+        return replace(special, all=frozenset(token for token in textless | named if token is not None))
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        texts = [check_text(text, "a text") for text in texts]
+        return [row.ids for row in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def tokenize(self, text: str, *, continues: bool = False) -> Tokens:
+        encoded = self.backend.encode(check_text(text, "a text"), add_special_tokens=False)
+        ids = encoded.ids
+        if continues and ids and not text[0].isspace():
+            piece = self.piece(ids[0])
+            mid_word = self.spaces == "dropped" and is_word_character(text[0])
+            ids[0] = self._ensure("##" + piece if mid_word else piece.removeprefix("▁"), piece)
+        return Tokens(ids, encoded.offsets)
+
+    def piece(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
+    def with_terms(self, terms: Sequence[str]) -> Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        for term in terms:
+            spaced = not is_unspaced(term[0])
+            spelling = " " + term if spaced and self.spaces == "pieces" else term
+            if len(self.encode(spelling)) > 1 or self.special.unknown in self.encode(spelling):
+                whole_word = spaced and self.spaces == "dropped"
+                backend.add_tokens([tokenizers.AddedToken(spelling, single_word=whole_word)])
+        return JsonTokenizer(backend.to_str().encode())
+
+    def serialised(self) -> bytes:
+        return self.backend.to_str().encode()
+
+    def _decode(self, ids: list[int]) -> str:
+        text = self.backend.decode(ids, skip_special_tokens=False)
+        return close_up(text) if self.spaces == "dropped" else text

@@ -1,0 +1,32 @@
+"""Which scripts put spaces between words."""
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+_WIDE_MARKS = r"\u3000-\u303f\uff00-\uffef"
+_WORD_CHARACTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
+
+_is_unspaced = regex.compile(f"[{_UNSPACED}{_WIDE_MARKS}]").match
+_is_word_character = regex.compile(_WORD_CHARACTER, regex.V1).match
+_SPACE_BY_HAN = regex.compile(rf" (?=[\p{{Han}}{_WIDE_MARKS}])|(?<=[\p{{Han}}{_WIDE_MARKS}]) ")
+
+# Words and punctuation marks; in scripts without spaces, characters.
+WORD_PATTERN = rf"{_WORD_CHARACTER}+|\S"
+
+
+def is_unspaced(character: str) -> bool:
+    return bool(_is_unspaced(character))
+
+
+def is_word_character(character: str) -> bool:
+    """A letter or digit of a script that has spaces, so that two in a row belong to one word."""
+    return bool(_is_word_character(character))
+
+
+def close_up(text: str) -> str:
+    """Remove the spaces that WordPiece puts around Chinese characters."""
+    return _SPACE_BY_HAN.sub("", text)
+
+
+def split_words(text: str, pattern: str = WORD_PATTERN) -> list[tuple[int, int]]:
+    return [match.span() for match in regex.finditer(pattern, text, regex.V1)]

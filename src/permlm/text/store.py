@@ -1,0 +1,112 @@
+"""The token store: a corpus tokenised once, on disk, and read through a memory map.
+
+    store.json      version, sizes, and fingerprints of the source and of the tokens
+    tokens.bin      little-endian ids; each line ends in <eop>, or in <eod> if its document ends too
+    documents.bin   little-endian int64: the index after each document's last token
+    counts.bin      little-endian int64: how often each id occurs
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from permlm.console import Meter
+from permlm.errors import require
+from permlm.storage import fields_of, read_versioned, staged, write_json
+from permlm.text.corpus import Corpus, Line
+from permlm.text.tokenizer import Tokenizer
+from permlm.text.vocabulary import cut_at_spaces, read_tokenizer
+
+STORE_FILE = "store.json"
+FORMAT_VERSION = 1
+_BATCH_CHARS = 1_000_000  # tokenised at once, on all cores
+_LONG_LINE = 100_000
+
+
+@dataclass(frozen=True)
+class TokenStore:
+    folder: Path
+    tokenizer: Tokenizer
+    tokens: np.ndarray
+    document_ends: np.ndarray
+    counts: np.ndarray
+    source: str  # fingerprint of the files and settings that it was made from
+    fingerprint: str  # of the tokens
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        header = read_versioned(folder / STORE_FILE, FORMAT_VERSION)
+        tokenizer = read_tokenizer(folder)
+        with fields_of(folder / STORE_FILE):
+            require(header["dtype"] in ("<u2", "<u4"), f"unknown dtype {header['dtype']}")
+            require(header["tokenizer"] == tokenizer.fingerprint(), "the tokenizer beside it is not the one it used")
+            tokens = _mapped(folder / "tokens.bin", header["dtype"], header["n_tokens"])
+            document_ends = _mapped(folder / "documents.bin", "<i8", header["n_documents"])
+            counts = _mapped(folder / "counts.bin", "<i8", tokenizer.vocab_size)
+            return cls(folder, tokenizer, tokens, document_ends, counts, header["source"], header["fingerprint"])
+
+    @classmethod
+    def write(cls, folder: Path, corpus: Corpus, tokenizer: Tokenizer, source: str) -> Self:
+        dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+        counts, n_tokens, n_documents, checksum = np.zeros(tokenizer.vocab_size, "<i8"), 0, 0, hashlib.sha256()
+        with staged(folder) as draft, Meter("Tokenising") as meter:
+            draft.mkdir()
+            with (draft / "tokens.bin").open("wb") as tokens, (draft / "documents.bin").open("wb") as documents:
+                for ids, ends in encode_lines(corpus, tokenizer):
+                    tokens.write(data := ids.astype(dtype).tobytes())
+                    documents.write((ends + n_tokens).astype("<i8").tobytes())
+                    checksum.update(data)
+                    counts += np.bincount(ids, minlength=len(counts))
+                    n_tokens, n_documents = n_tokens + len(ids), n_documents + len(ends)
+                    meter.show(f"{n_tokens:,} tokens, {n_documents:,} documents")
+            require(n_tokens, f"{corpus.name} has no text: it is empty")
+            (draft / "counts.bin").write_bytes(counts.tobytes())
+            tokenizer.save(draft)
+            header = {"format_version": FORMAT_VERSION, "dtype": dtype, "n_tokens": n_tokens}
+            header |= {"n_documents": n_documents, "source": source, "fingerprint": checksum.hexdigest()}
+            write_json(draft / STORE_FILE, header | {"tokenizer": tokenizer.fingerprint()})
+        return cls.open(folder)
+
+
+def is_store(path: Path) -> bool:
+    return (path / STORE_FILE).is_file()
+
+
+def _mapped(path: Path, dtype: str, length: int) -> np.ndarray:
+    size = length * np.dtype(dtype).itemsize
+    require(path.is_file() and path.stat().st_size == size, f"{path} should have {size:,} bytes; prepare it again")
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+def encode_lines(lines: Iterable[Line], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of ids, each with the indices in it after which a document ends."""
+    for batch in _batches(lines):
+        *short, last = batch
+        rows = tokenizer.encode_batch([line.text for line in short])
+        # Only the last line of a batch can be long. It goes in parts, which bounds the tokenizer's own memory.
+        first_part, *other_parts = cut_at_spaces(last.text, _LONG_LINE)
+        rows.append(tokenizer.encode(first_part))
+        for part in other_parts:
+            rows[-1] += tokenizer.tokenize(part, continues=True).ids
+        for row, line in zip(rows, batch, strict=True):
+            row.append(tokenizer.special.document_end if line.ends_document else tokenizer.special.line_end)
+        ends = np.cumsum([len(row) for row in rows])
+        ids = np.fromiter(chain.from_iterable(rows), np.int64, count=ends[-1])
+        yield ids, ends[[line.ends_document for line in batch]]
+
+
+def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    batch, size = [], 0
+    for line in lines:
+        batch.append(line)
+        size += len(line.text) + 20  # a short line costs more than its characters
+        if size >= _BATCH_CHARS or len(line.text) > _LONG_LINE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

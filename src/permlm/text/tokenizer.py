@@ -1,0 +1,142 @@
+"""What every tokenizer offers, whichever library is behind it."""
+
+import hashlib
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from permlm.errors import PermlmError
+from permlm.storage import staged, write_json
+from permlm.text.normalise import Span
+from permlm.text.scripts import is_word_character
+
+XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
+SETTINGS_FILE = "permlm_tokenizer.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Specials:
+    unknown: int | None
+    cls: int
+    sep: int
+    pad: int
+    mask: int
+    line_end: int
+    document_end: int
+    all: frozenset[int]  # ids that stand for no text
+    layout: Literal["xlnet", "bert", "roberta"] = "xlnet"
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    offsets: list[Span]  # start and end of each token in the text as it was typed
+
+
+class Packed(NamedTuple):
+    ids: list[int]
+    segments: list[int]
+    starts: tuple[int, int]  # where the first text begins, and the second
+    cls: int  # the index of <cls>
+
+
+class Tokenizer(ABC):
+    file_name: str
+    vocab_size: int
+    special: Specials
+    # pieces: a space is part of the next token. tokens: it is a token itself. dropped: WordPiece keeps none.
+    spaces: Literal["pieces", "tokens", "dropped"]
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, with no special token added. A literal `<sep>` is ordinary text."""
+        return self.encode_batch([text])[0]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of the ids, as the tokenizer normalised it."""
+        return self._decode(self.checked(ids))
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def tokenize(self, text: str, *, continues: bool = False) -> Tokens:
+        """Ids with their offsets. A text that `continues` another starts a new word only if it starts with a space."""
+
+    @abstractmethod
+    def piece(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+
+    @abstractmethod
+    def with_terms(self, terms: Sequence[str]) -> "Tokenizer":
+        """A copy with a new token for each term, after all the others."""
+
+    @abstractmethod
+    def serialised(self) -> bytes: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    def settings(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "file": self.file_name}
+
+    def save(self, folder: Path) -> None:
+        with staged(folder / self.file_name) as draft:
+            draft.write_bytes(self.serialised())
+        write_json(folder / SETTINGS_FILE, self.settings())
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.serialised() + repr(self.settings()).encode()).hexdigest()
+
+    def checked(self, ids: Iterable[int]) -> list[int]:
+        ids = whole_numbers(ids, "ids")
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise PermlmError(f"id {token} is outside the vocabulary, which has ids 0 to {self.vocab_size - 1}")
+        return ids
+
+    def pack(self, first: Sequence[int], second: Sequence[int] | None = None) -> Packed:
+        """Lay out one text or two with their separators, as the model was pretrained to see them."""
+        cls, sep, layout = self.special.cls, self.special.sep, self.special.layout
+        head = [*first, sep] if layout == "xlnet" else [cls, *first, sep]
+        joint = [sep] if layout == "roberta" else []
+        tail = [] if second is None else [*joint, *second, sep]
+        segments = [0] * len(head) + [int(layout != "roberta")] * len(tail)
+        if layout == "xlnet":
+            return Packed([*head, *tail, cls], [*segments, 2], (0, len(head)), len(segments))
+        return Packed(head + tail, segments, (1, len(head) + len(joint)), 0)
+
+    def continuation(self, ids: Sequence[int]) -> str:
+        """The text that `ids` add in the middle of a text, with the space before it if there is one."""
+        anchor, length = self._anchor
+        return self._decode([anchor, *ids])[length:]
+
+    @cached_property
+    def _anchor(self) -> tuple[int, int]:
+        ordinary = (token for token in range(self.vocab_size) if token not in self.special.all)
+        token = max(ordinary, key=lambda token: self.piece(token).isalnum() + self.piece(token).isascii())
+        return token, len(self._decode([token]))
+
+    @cached_property
+    def surfaces(self) -> list[str]:
+        """The continuation of each single token; empty for special ones."""
+        return ["" if token in self.special.all else self.continuation([token]) for token in range(self.vocab_size)]
+
+    @cached_property
+    def joins(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token: whether it can go on with a word, and whether a word can go on after it."""
+        starts = [is_word_character(text[:1]) for text in self.surfaces]
+        ends = [is_word_character(text[-1:]) or (text == " " and self.spaces == "pieces") for text in self.surfaces]
+        return np.array(starts), np.array(ends)
+
+
+def whole_numbers(values: Any, name: str) -> list[int]:
+    try:
+        return [operator.index(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+    except TypeError as error:
+        raise PermlmError(f"{name} must be one sequence of whole numbers: {error}") from error
