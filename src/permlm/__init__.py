@@ -1,1 +1,23 @@
+"""XLNet for today's PyTorch. The names in `__all__` are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from permlm.errors import PermlmError
+
+if TYPE_CHECKING:
+    from permlm.api import Batch, LanguageModel, Memory, finetune, load, prepare, pretrain
+
 __version__ = "0.1.0"
+__all__ = ["Batch", "LanguageModel", "Memory", "PermlmError", "finetune", "load", "prepare", "pretrain"]
+
+
+def __getattr__(name: str) -> Any:
+    """torch takes seconds to import, so it waits until something needs it."""
+    if name in __all__:
+        return getattr(importlib.import_module("permlm.api"), name)
+    raise AttributeError(f"module 'permlm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

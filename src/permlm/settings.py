@@ -54,6 +54,12 @@ def suggest(word: str, known: typing.Iterable[str]) -> str:
     return f"; did you mean '{close[0]}'?" if close else ""
 
 
+def require_known(names: typing.Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise PermlmError(f"unknown setting '{name}'{suggest(name, known)}")
+
+
 def check_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = True) -> None:
     kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
     require(isinstance(value, kind) and not isinstance(value, bool), f"{flag(name)} must be {noun}, not {value!r}")
@@ -94,10 +100,7 @@ class Options:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
-        for name in values:
-            if name not in known:
-                raise PermlmError(f"unknown setting '{name}'{suggest(name, known)}")
+        require_known(values, [field.name for field in fields(cls)])
         return cls(**values)
 
     def given(self) -> dict[str, Any]:
@@ -234,6 +237,12 @@ class DataOptions(ReadOptions):
     """A column of text, by name or by number from 1. Give it twice for a pair."""
     label: str | None = None
     """The column of labels, by name or by number from 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(DataOptions, CorpusOptions):
+    seq_len: int | None = None
+    """Tokens in a window of text. Default: as in the model's pretraining."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Transformer-XL's memory: each layer's inputs from earlier text, detached."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,6 +25,13 @@ class Memory:
         require(config.relative, "memory needs relative positions, and this network has absolute ones")
         states = torch.zeros(config.n_layers, rows, length, config.width, device=device)
         return cls(states, torch.zeros(rows, length, dtype=torch.bool, device=device))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(torch.cat([part.states for part in parts], 1), torch.cat([part.real for part in parts]))
 
     def __len__(self) -> int:
         return self.real.shape[1]

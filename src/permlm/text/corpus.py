@@ -60,11 +60,10 @@ class Corpus:
     def _texts(self, file: TextFile) -> Iterator[str]:
         """The file's lines, with an empty one wherever a document ends."""
         if file.suffix in JSON_LINES:
-            for number, record in file.json_lines():
-                if record is not None:
-                    text = text_field(record, self.options.text_field or "text", file.at(number))
-                    yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
-                    yield ""
+            for number, record in file.records():
+                text = text_field(record, self.options.text_field or "text", file.at(number))
+                yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
+                yield ""
         elif file.suffix in _FASTA:
             yield from _sequences(file)
         else:

@@ -68,12 +68,18 @@ class TextFile:
     def json(self) -> Any:
         return self._parse("\n".join(self.lines()), 1)
 
-    def json_lines(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
-        """Each line's number and object; None for an empty line."""
+    def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The objects of a JSON Lines file, each with its line number."""
         for number, line in enumerate(self.lines(), 1):
-            record = self._parse(line, number) if line.strip() else None
-            require(isinstance(record, dict) or not line.strip(), f"{self.at(number)}: expected a JSON object")
-            yield number, record
+            if (record := self.record(line, number)) is not None:
+                yield number, record
+
+    def record(self, line: str, number: int) -> dict[str, Any] | None:
+        if not line.strip():
+            return None
+        record = self._parse(line, number)
+        require(isinstance(record, dict), f"{self.at(number)}: expected a JSON object")
+        return record
 
     def _parse(self, text: str, first_line: int) -> Any:
         try:

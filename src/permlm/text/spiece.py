@@ -51,7 +51,7 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         normalised = [self.rules.apply(check_text(text, "a text")) for text in texts]
         rows = self._processor.encode(normalised, num_threads=1 if len(texts) < 16 else -1)
-        if again := self._split_again:
+        if again := self.split_again:
             rows = [[part for token in row for part in again.get(token, (token,))] for row in rows]
         return rows
 
@@ -71,14 +71,14 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _parts(self, token: int, span: Span) -> list[tuple[int, Span]]:
         parts, end = [], span[1]
-        for part in reversed(self._split_again.get(token, [token])[1:]):
+        for part in reversed(self.split_again.get(token, [token])[1:]):
             start = max(span[0], end - len(self.piece(part)))
             parts.append((part, (start, end)))
             end = start
-        return [(self._split_again.get(token, [token])[0], (span[0], end)), *reversed(parts)]
+        return [(self.split_again.get(token, [token])[0], (span[0], end)), *reversed(parts)]
 
     @cached_property
-    def _split_again(self) -> dict[int, list[int]]:
+    def split_again(self) -> dict[int, list[int]]:
         """The authors' rule: a piece that ends in a digit and a comma is encoded anew, with the comma apart."""
         table = {}
         for token, piece in enumerate(entry.piece for entry in self.proto.pieces if self.rules.xlnet):

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +46,16 @@ class Packed(NamedTuple):
     cls: int  # the index of <cls>
 
 
+class Spacing(NamedTuple):
+    """One flag for each token."""
+
+    spaced: np.ndarray  # it brings a space with it
+    suffix: np.ndarray  # it goes on with the word before it
+    open_ended: np.ndarray  # a suffix after it is part of the same word
+    blank: np.ndarray  # it is only white space
+    broken: np.ndarray  # it is some bytes of a character
+
+
 class Tokenizer(ABC):
     file_name: str
     vocab_size: int
@@ -59,7 +69,7 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, as the tokenizer normalised it."""
-        return self._decode(self.checked(ids))
+        return self._decode(checked_ids(ids, self.vocab_size))
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
@@ -93,13 +103,6 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         return hashlib.sha256(self.serialised() + repr(self.settings()).encode()).hexdigest()
 
-    def checked(self, ids: Iterable[int]) -> list[int]:
-        ids = whole_numbers(ids, "ids")
-        for token in ids:
-            if not 0 <= token < self.vocab_size:
-                raise PermlmError(f"id {token} is outside the vocabulary, which has ids 0 to {self.vocab_size - 1}")
-        return ids
-
     def pack(self, first: Sequence[int], second: Sequence[int] | None = None) -> Packed:
         """Lay out one text or two with their separators, as the model was pretrained to see them."""
         cls, sep, layout = self.special.cls, self.special.sep, self.special.layout
@@ -128,11 +131,25 @@ class Tokenizer(ABC):
         return ["" if token in self.special.all else self.continuation([token]) for token in range(self.vocab_size)]
 
     @cached_property
-    def joins(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each token: whether it can go on with a word, and whether a word can go on after it."""
-        starts = [is_word_character(text[:1]) for text in self.surfaces]
-        ends = [is_word_character(text[-1:]) or (text == " " and self.spaces == "pieces") for text in self.surfaces]
-        return np.array(starts), np.array(ends)
+    def spacing(self) -> Spacing:
+        def where(test: Callable[[str], bool]) -> np.ndarray:
+            return np.array([test(text) for text in self.surfaces])
+
+        blank, suffix = where(str.isspace), where(lambda text: is_word_character(text[:1]))
+        spaced = where(lambda text: text[:1].isspace())
+        if self.spaces == "dropped":  # WordPiece decodes a space before punctuation too, which the text need not have
+            spaced &= where(lambda text: is_word_character(text[1:2]))
+            suffix = np.array([self.piece(token).startswith("##") for token in range(self.vocab_size)])
+        open_ended = where(lambda text: is_word_character(text[-1:])) | (blank & (self.spaces == "pieces"))
+        return Spacing(spaced, suffix, open_ended, blank, where(lambda text: "\ufffd" in text))
+
+
+def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
+    ids = whole_numbers(ids, "ids")
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise PermlmError(f"id {token} is outside the vocabulary, which has ids 0 to {vocab_size - 1}")
+    return ids
 
 
 def whole_numbers(values: Any, name: str) -> list[int]:

@@ -1,0 +1,57 @@
+"""Flags and output that the commands share."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from cyclopts import Parameter
+
+from permlm.console import printable
+from permlm.settings import LoadOptions, Options
+
+if TYPE_CHECKING:
+    from permlm.api import LanguageModel
+
+T = TypeVar("T")
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+Flags = Annotated[T | None, Parameter(name="*")]  # one flag for each field of an Options class
+Model = Annotated[str, Parameter(help="A permlm or transformers folder, a Hugging Face name, or a TensorFlow release.")]
+Text = Annotated[str, Parameter(allow_leading_hyphen=True, help="The text, or - for one text a line of standard input.")]
+Input = Annotated[str, Parameter(allow_leading_hyphen=True, help="A file, or - for standard input.")]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object a line.")]
+Encoding = Annotated[str | None, Parameter(help="Of the input. Default: UTF-8, or the best guess.")]
+TextField = Annotated[str | None, Parameter(help="Read the input as JSON Lines, with the text in this field.")]
+
+
+def given(options: Options | None) -> dict[str, Any]:
+    return {} if options is None else options.given()
+
+
+def open_model(name: str, options: LoadOptions | None) -> "LanguageModel":
+    from permlm.api import load
+
+    return load(name, **given(options))
+
+
+def texts_of(text: str, encoding: str | None) -> Iterator[tuple[str, str]]:
+    """Each text of a TEXT argument, with its place for messages."""
+    from permlm.text.decoding import TextFile
+
+    if text != "-":
+        yield text, ""
+        return
+    file = TextFile(Path("-"), encoding)
+    yield from ((line, f"{file.at(number)}: ") for number, line in enumerate(file.lines(), 1))
+
+
+def print_json(row: dict[str, Any]) -> None:
+    line = json.dumps(row, ensure_ascii=False, default=str)
+    # What JSON allows but a terminal obeys, or some readers take for a line end.
+    print(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
+
+
+def print_columns(*cells: object) -> None:
+    print("\t".join(printable(str(cell)).replace("\n", "\\n") for cell in cells))

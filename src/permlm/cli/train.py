@@ -1,0 +1,56 @@
+"""The commands that make models."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import permlm
+from permlm.cli.common import Flags, given, print_columns
+from permlm.settings import LoadOptions, PrepareOptions, PretrainOptions
+
+Corpus = Annotated[list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")]
+RunFolder = Annotated[Path, Parameter(help="The run's folder, which becomes a MODEL. The same command resumes it.")]
+
+
+def demo(
+    *,
+    out: Annotated[Path, Parameter(help="The run's folder.")] = Path("runs/demo"),
+    minutes: Annotated[float, Parameter(help="Train for this long.")] = 3,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Pretrain a tiny model on Python's own documentation, and fill some gaps with it.
+
+    Example: permlm demo --minutes 1
+    """
+    from permlm.studies.demo import run_demo
+
+    for line in run_demo(out, minutes, given(options)):
+        print_columns(line)
+
+
+def prepare(
+    corpus: Corpus,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="The store's folder, which is then a CORPUS.")],
+    options: Flags[PrepareOptions] = None,
+) -> None:
+    """Learn a tokenizer and tokenise a corpus, for any number of runs to share.
+
+    Example: permlm prepare texts/ --out store
+    """
+    permlm.prepare(corpus, out, **given(options))
+
+
+def pretrain(corpus: Corpus, /, *, out: RunFolder, options: Flags[PretrainOptions] = None) -> None:
+    """Pretrain on your own text, from nothing or from a MODEL.
+
+    With no --steps, --epochs or --minutes, a run ends after 5 minutes or 10 epochs.
+
+    Example: permlm pretrain texts/ --out run --minutes 5
+    """
+    permlm.pretrain(corpus, out, **given(options))
+
+
+COMMANDS = [demo, prepare, pretrain]

@@ -1,0 +1,240 @@
+"""The commands that use a model."""
+
+import sys
+from dataclasses import asdict
+from itertools import tee
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from permlm.cli.common import (
+    Encoding,
+    Flags,
+    Input,
+    Json,
+    Model,
+    Text,
+    TextField,
+    given,
+    open_model,
+    print_columns,
+    print_json,
+    texts_of,
+)
+from permlm.console import printable, say
+from permlm.errors import PermlmError
+from permlm.settings import EvaluateOptions, LoadOptions
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[list[str], Parameter(help="A corpus; for a fine-tuned model, labelled data.")],
+    /,
+    *,
+    json: Json = False,
+    reading: Flags[EvaluateOptions] = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Measure a model: loss and perplexity on text, or its task's metrics on labelled data.
+
+    Example: permlm evaluate run valid.txt
+    """
+    results = open_model(model, options).evaluate(data, **given(reading))
+    if json:
+        print_json(results)
+        return
+    for name, value in results.items():
+        print_columns(name, value if isinstance(value, int) else f"{value:.4f}")
+
+
+def fill(
+    model: Model,
+    text: Text,
+    /,
+    *,
+    top: int = 5,
+    beam: int | None = None,
+    rank: Literal["total", "mean"] = "total",
+    candidate: list[str] | None = None,
+    json: Json = False,
+    encoding: Encoding = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Fill gaps jointly: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range.
+
+    Example: permlm fill run "<mask> <mask> is a city"
+
+    Args:
+        top: How many fillings to show.
+        beam: How many to keep while searching. Default: 16, or twice --top.
+        rank: By the total log-probability, which favours short fillings, or by the mean for a token.
+        candidate: Rank this filling, where there would be a search. Repeat it; separate the fills of several gaps by |.
+    """
+    lm = open_model(model, options)
+    candidates = candidate and [entry.split("|") for entry in candidate]
+    for number, (line, place) in enumerate(texts_of(text, encoding), 1):
+        if place and not line.strip():
+            continue
+        try:
+            fillings: Any = lm.fill(line, top, beam=beam, rank=rank, candidates=candidates)
+        except PermlmError as error:
+            raise PermlmError(f"{place}{error}") from error
+        for filling in fillings:
+            if json:
+                print_json(asdict(filling) | ({"line": number} if place else {}))
+            else:
+                print_columns(*[number] * bool(place), f"{filling.log_prob:.3f}", filling.text)
+        sys.stdout.flush()
+
+
+def score(
+    model: Model,
+    input: Input,
+    /,
+    *,
+    method: Literal["forward", "backward", "random", "pseudo"] = "forward",
+    context: str = "",
+    orders: int = 4,
+    seed: int = 0,
+    per_token: Annotated[bool, Parameter(negative=())] = False,
+    text_field: TextField = None,
+    json: Json = False,
+    encoding: Encoding = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Give the log-likelihood of each line. Plain output is: log-probability, perplexity, text.
+
+    Example: permlm score run sentences.txt --method backward --json
+
+    Args:
+        method: The order of the exact likelihood; or pseudo, for each token given all the others.
+        context: Text that precedes each line and is not scored. A JSON Lines row may have its own "context".
+        orders: How many random orders to average over.
+        seed: Of the random orders.
+        per_token: Also give each token's log-probability and characters.
+    """
+    from permlm.inference.score import Scorer, Totals
+    from permlm.text.decoding import TextFile
+    from permlm.text.rows import input_rows
+
+    scorer, totals = Scorer(open_model(model, options)._model, method, orders, seed, per_token), Totals()
+    rows, again = tee(input_rows(TextFile(Path(input), encoding), text_field))
+    for result, row in zip(scorer((row.text, row.context(context)) for row in rows), again, strict=True):
+        totals.add(result)
+        if json:
+            print_json(row.fields | {k: v for k, v in asdict(result).items() if k != "tokens" or per_token})
+            continue
+        print_columns(f"{result.log_prob:.3f}", "-" if result.perplexity is None else f"{result.perplexity:.2f}", row.text)
+        for token in result.tokens or []:
+            print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
+    say(totals.describe(method))
+
+
+def generate(
+    model: Model,
+    text: Text,
+    /,
+    *,
+    max_tokens: int = 32,
+    min_tokens: int = 1,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    repetition_penalty: float = 1.0,
+    suffix: str | None = None,
+    reencode_every: int | None = None,
+    json: Json = False,
+    encoding: Encoding = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Write on from a prompt. Greedy, unless --temperature, --top-k, --top-p or --seed asks for sampling.
+
+    Example: permlm generate run "The city is" --temperature 0.8 --seed 1
+
+    Args:
+        max_tokens: The most tokens to write; with --suffix, exactly this many.
+        min_tokens: The text cannot end before this many.
+        temperature: Below 1 sharpens the distribution, and 0 is greedy.
+        top_k: Sample among the k likeliest tokens.
+        top_p: Sample among the likeliest tokens whose probabilities add up to p.
+        seed: Makes sampling repeatable.
+        repetition_penalty: Multiplies the log-probability of tokens that the text has already.
+        suffix: Text to write towards.
+        reencode_every: Read all text so far in both directions again, after every so many tokens.
+    """
+    from permlm.inference.generate import BATCH_ROWS
+    from permlm.inference.questions import in_blocks
+
+    lm = open_model(model, options)
+    choices: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    choices |= {"repetition_penalty": repetition_penalty, "min_tokens": min_tokens}
+    choices |= {"suffix": suffix, "reencode_every": reencode_every}
+    if text != "-" and not json:
+        pieces = lm.stream(text, max_tokens, **choices)
+        print(printable(text), end="", flush=True)
+        for piece in pieces:
+            print(printable(piece), end="", flush=True)
+        print(printable(suffix or ""))
+        return
+    for prompts in in_blocks((line for line, _ in texts_of(text, encoding)), BATCH_ROWS):
+        for prompt, written in zip(prompts, lm.generate(prompts, max_tokens, **choices), strict=True):
+            whole = prompt + written + (suffix or "")
+            if json:
+                print_json({"prompt": prompt, "continuation": written, "text": whole})
+            else:
+                print_columns(whole)
+
+
+def embed(
+    model: Model,
+    input: Input,
+    /,
+    *,
+    out: Path,
+    pooling: Literal["mean", "cls"] = "mean",
+    per_token: Annotated[bool, Parameter(negative=())] = False,
+    text_field: TextField = None,
+    encoding: Encoding = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Write one vector for each line, or for each token.
+
+    Example: permlm embed run sentences.txt --out vectors.npy
+
+    Args:
+        out: A new .npy file.
+        pooling: The mean of the tokens' states, or the state of <cls>.
+        per_token: One vector a token. FILE.offsets.npy then has each one's line (from 0), start and end.
+    """
+    from permlm.inference.arrays import write_embeddings
+    from permlm.storage import require_unused
+    from permlm.text.decoding import TextFile
+    from permlm.text.rows import input_rows
+
+    require_unused(out)
+    texts = (row.text for row in input_rows(TextFile(Path(input), encoding), text_field))
+    n_vectors = write_embeddings(open_model(model, options)._model, texts, out, None if per_token else pooling)
+    say(f"Wrote {n_vectors:,} vector(s) to {out}")
+
+
+def export(
+    model: Model, /, *, format: Literal["transformers", "onnx"], out: Path, options: Flags[LoadOptions] = None
+) -> None:
+    """Write a model for transformers or for ONNX Runtime, with its tokenizer.
+
+    Example: permlm export run --format onnx --out deploy
+
+    Args:
+        format: onnx gives the encoder, with its task head if it has one.
+        out: A new or empty folder; for onnx, also a FILE.onnx.
+    """
+    from permlm.storage import require_unused
+
+    require_unused(out)
+    open_model(model, options).export(out, format)
+    say(f"Wrote {out}")
+
+
+COMMANDS = [evaluate, fill, score, generate, embed, export]

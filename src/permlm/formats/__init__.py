@@ -1,0 +1,1 @@
+"""Models on disk: our own folder, and one file for each foreign format."""

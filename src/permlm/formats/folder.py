@@ -1,0 +1,77 @@
+"""Our model folder.
+
+    permlm.json             version, network, pretraining, task head, and the run's settings and results
+    model.safetensors       float32 weights
+    permlm_tokenizer.json   with spiece.model or tokenizer.json
+    README.md               a model card
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from permlm.errors import require
+from permlm.formats.model import Model, Pretraining, fill_weights, skeleton
+from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.storage import fields_of, read_versioned, staged, write_json
+from permlm.text.tokenizer import Tokenizer
+from permlm.text.vocabulary import read_tokenizer
+
+MODEL_FILE = "permlm.json"
+WEIGHTS_FILE = "model.safetensors"
+FORMAT_VERSION = 1
+
+
+def describe(model: Model) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "network": asdict(model.network.config),
+        "pretraining": asdict(model.pretraining),
+        "head": None if model.head is None else asdict(model.head.config),
+        "card": model.card,
+    }
+
+
+def described(description: dict[str, Any], tokenizer: Tokenizer) -> Model:
+    """The skeleton of the model that `describe` was given."""
+    head = None if description["head"] is None else HeadConfig(**description["head"])
+    model = skeleton(NetworkConfig(**description["network"]), tokenizer, Pretraining(**description["pretraining"]), head)
+    model.card = description["card"]
+    return model
+
+
+def write_model(model: Model, folder: Path) -> None:
+    """Each file is replaced whole, and the one that makes the folder a model comes last."""
+    model.tokenizer.save(folder)
+    write_tensors(folder / WEIGHTS_FILE, model.weights())
+    with staged(folder / "README.md") as draft:
+        draft.write_text(_model_card(model), encoding="utf-8")
+    write_json(folder / MODEL_FILE, describe(model))
+
+
+def read_model(folder: Path) -> Model:
+    description = read_versioned(folder / MODEL_FILE, FORMAT_VERSION)
+    tokenizer = read_tokenizer(folder)
+    with fields_of(folder / MODEL_FILE):
+        model = described(description, tokenizer)
+    weights = read_tensors(folder / WEIGHTS_FILE)
+    extra = sorted(weights.keys() - model.weights().keys())
+    require(not extra, f"{folder / WEIGHTS_FILE} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}")
+    return fill_weights(model, weights, folder / WEIGHTS_FILE)
+
+
+def _model_card(model: Model) -> str:
+    config = model.network.config
+    n_weights = sum(weight.numel() for weight in model.weights().values())
+    lines = [
+        "# A permlm model",
+        "",
+        f"{config.n_layers} layers of width {config.width}, {config.positions} positions, "
+        f"{config.vocab_size:,} tokens, {n_weights:,} weights. Load it with `permlm.load(FOLDER)`.",
+    ]
+    for title, entries in model.card.items():
+        # An indented block, in which a user's file names and labels stay plain text.
+        lines += ["", f"## {title.capitalize()}", "", *(f"    {key} = {value!r}" for key, value in entries.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,79 @@
+"""From the name of a MODEL, or of a tokenizer, to the reader of its format."""
+
+import os
+import re
+from pathlib import Path
+
+from permlm.errors import PermlmError, require
+from permlm.formats.files import Folder, Hub
+from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_model
+from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenizer
+from permlm.formats.model import Model
+from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
+from permlm.formats.transformers import WEIGHT_FILES, read_transformers, read_transformers_tokenizer
+from permlm.storage import read_bytes, read_json
+from permlm.text.json_tokenizer import JsonTokenizer
+from permlm.text.normalise import Rules
+from permlm.text.spiece import SentencePieceTokenizer
+from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
+from permlm.text.vocabulary import read_tokenizer
+
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_FILE_ENDINGS = (".zip", ".json", ".model", ".index", ".txt", ".safetensors", ".bin")
+
+
+def load_model(name: str, revision: str | None = None) -> Model:
+    path = _local(name, revision)
+    if path is None:
+        return read_transformers(Hub(name, revision))
+    if (path / MODEL_FILE).is_file():
+        return read_model(path)
+    require(not (path / "run.json").is_file(), f"{path} is a run that has not saved a model yet")
+    has_weights = path.is_dir() and Folder(path).first(*WEIGHT_FILES)
+    if not has_weights and is_tensorflow(path):
+        return read_tensorflow(path)
+    if (path / "config.json").is_file():
+        return read_transformers(Folder(path))
+    raise PermlmError(
+        f"{path} is not a model: expected a folder with {MODEL_FILE} and {WEIGHTS_FILE}, a transformers folder with "
+        "config.json, or a TensorFlow checkpoint in a folder or a zip"
+    )
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    path = _local(name, None)
+    if path is None:
+        return read_transformers_tokenizer(Hub(name, None))
+    if (path / SETTINGS_FILE).is_file():
+        return read_tokenizer(path)
+    if (path / "config.json").is_file():
+        return read_transformers_tokenizer(Folder(path))
+    if is_tensorflow(path):
+        return read_tensorflow_tokenizer(path)
+    return _read_tokenizer_file(Folder(path).need("spiece.model", "tokenizer.json") if path.is_dir() else path)
+
+
+def _read_tokenizer_file(path: Path) -> Tokenizer:
+    """How text is normalised is not in spiece.model, so the files beside it decide."""
+    beside = Folder(path.parent)
+    if (ours := beside.find(SETTINGS_FILE)) and read_json(ours).get("file") == path.name:
+        return read_tokenizer(path.parent)
+    settings_path, config = beside.find("tokenizer_config.json"), beside.first("xlnet_config.json", "config.json")
+    settings = read_json(settings_path) if settings_path else {}
+    if path.suffix == ".json":
+        return read_xlnet_tokenizer(path, settings) if is_xlnet_json(path) else JsonTokenizer(read_bytes(path), path)
+    if "permlm_rules" in settings or (config and b'"d_inner"' in read_bytes(config)):
+        return read_xlnet_tokenizer(path, settings)
+    return SentencePieceTokenizer(read_bytes(path), Rules(), path)
+
+
+def _local(name: str, revision: str | None) -> Path | None:
+    """None for a Hugging Face name. What can only be a mistyped path is not sent to the hub."""
+    path = Path(name).expanduser()
+    if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
+        return path
+    in_local_folder = "/" in name and os.path.isdir(path.parent)  # noqa: PTH112
+    could_be_remote = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS) and not in_local_folder
+    require(could_be_remote, f"{name or repr(name)} does not exist")
+    return None

@@ -1,0 +1,105 @@
+"""The encoder, with its task head if it has one, as an ONNX graph for any batch size and length."""
+
+import contextlib
+import io
+import logging
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from permlm.console import say
+from permlm.errors import import_extra, require
+from permlm.formats.model import Model
+from permlm.formats.transformers import write_tokenizer_of
+from permlm.model.batch import Batch
+from permlm.model.heads import SequenceHead, SpanHead
+from permlm.storage import write_json
+
+FORMAT_VERSION = 1  # of task.json
+_TOLERANCE = 1e-3
+_N_STARTS = 5
+_LARGEST_FILE = 1.8e9  # protobuf's limit is 2 GB; larger weights go into a file of their own
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.network, self.head, self.cls = model.network, model.head, model.tokenizer.special.cls
+        self.outputs = ["last_hidden_state", *["logits"] * (self.head is not None)]
+        if isinstance(self.head, SpanHead):
+            no_answer = ["no_answer_logit"] * self.head.config.end_given_start
+            self.outputs[1:] = ["start_log_probs", "best_starts", "end_log_probs", *no_answer]
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor, answer_mask: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        real_BT = attention_mask != 0
+        states_BTD = self.network(Batch(input_ids, segments=token_type_ids, real=real_BT)).content
+        if isinstance(self.head, SpanHead) and answer_mask is not None:
+            start_BT = self.head.start_log_probs(states_BTD, answer_mask != 0)
+            best_BS = start_BT.topk(_N_STARTS).indices
+            outputs = (states_BTD, start_BT, best_BS, self.head.end_log_probs(states_BTD, answer_mask != 0, best_BS))
+            if not self.head.config.end_given_start:
+                return outputs
+            return *outputs, self.head.no_answer_logit(states_BTD, start_BT, (input_ids == self.cls).long().argmax(1))
+        if self.head is None:
+            return (states_BTD,)
+        return states_BTD, self.head(states_BTD, real_BT) if isinstance(self.head, SequenceHead) else self.head(states_BTD)
+
+
+def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> None:
+    import_extra("onnxscript", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    graph, config = _Graph(model).eval(), model.network.config
+    longest = None if config.relative else config.max_positions
+    example = _inputs(model, 2, min(7, longest or 7))
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}
+    large = sum(weight.nbytes for weight in model.weights().values()) > _LARGEST_FILE
+    kernel, model.network.kernel = model.network.kernel, "plain"
+    try:
+        # The exporter is talkative about things that a user cannot act on.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            logging.disable(logging.WARNING)
+            torch.onnx.export(
+                graph,
+                (),
+                folder / file_name,
+                kwargs=example,
+                output_names=graph.outputs,
+                dynamic_shapes=dict.fromkeys(example, axes),
+                external_data=large,
+            )
+    finally:
+        logging.disable(logging.NOTSET)
+        model.network.kernel = kernel
+
+    session, worst = runtime.InferenceSession(folder / file_name, providers=["CPUExecutionProvider"]), 0.0
+    for rows, length in ((1, _N_STARTS), (3, min(150, longest or 150))):
+        inputs = _inputs(model, rows, min(length, longest or length))
+        found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        with torch.no_grad():
+            expected = graph(**{name: tensor.to(model.network.device) for name, tensor in inputs.items()})
+        for theirs, ours in zip(found, expected, strict=True):
+            worst = float(np.max([worst, np.abs(theirs - ours.cpu().numpy()).max()]))
+    require(worst <= _TOLERANCE, f"onnxruntime's results differ from ours by {worst:.2g}, so nothing was written")
+    say(f"Checked against onnxruntime: the largest difference is {worst:.1g}")
+    write_tokenizer_of(model, folder)
+    if model.head is not None:
+        write_json(folder / "task.json", {"format_version": FORMAT_VERSION} | asdict(model.head.config))
+
+
+def _inputs(model: Model, rows: int, length: int) -> dict[str, Tensor]:
+    """Random rows, the last of which is padded."""
+    generator, config = torch.Generator().manual_seed(0), model.network.config
+    mask = torch.ones(rows, length, dtype=torch.long)
+    mask[-1, max(_N_STARTS, length // 2) :] = 0
+    inputs = {
+        "input_ids": torch.randint(config.vocab_size, (rows, length), generator=generator),
+        "attention_mask": mask,
+        "token_type_ids": torch.randint(3 if config.relative else max(1, config.n_segments), mask.shape, generator=generator),
+    }
+    return inputs | ({"answer_mask": mask.clone()} if isinstance(model.head, SpanHead) else {})

@@ -1,0 +1,48 @@
+"""Files of named tensors. Reading them never runs code."""
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from permlm.errors import PermlmError, require
+from permlm.storage import staged
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    require(path.is_file(), f"{path} is missing")
+    if path.suffix != ".safetensors":
+        return _read_pickled(path)
+    try:
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
+
+
+def _read_pickled(path: Path) -> dict[str, Tensor]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise PermlmError(f"{path} is corrupt, or holds objects that would run code; permlm reads only tensors") from error
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
+    require(isinstance(content, dict), f"{path} does not hold named tensors")
+    return {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with staged(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            safetensors.torch.save_file(on_cpu, draft, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        draft.chmod(mode)  # safetensors would leave it readable by its owner alone

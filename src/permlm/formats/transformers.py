@@ -1,0 +1,172 @@
+"""transformers' folders, read and written without transformers."""
+
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from permlm.console import say
+from permlm.errors import PermlmError, require
+from permlm.formats.bert import Bert, DistilBert, Roberta
+from permlm.formats.family import Family
+from permlm.formats.files import Folder
+from permlm.formats.foreign_tokenizers import read_foreign_tokenizer, write_foreign_tokenizer
+from permlm.formats.model import Model, Pretraining, check_tensor, fill_weights, skeleton
+from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.formats.xlnet import XLNet
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.storage import fields_of, read_json, write_json
+from permlm.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1  # of what we add to config.json, under "permlm"
+_FAMILIES = {family.model_type: family for family in (XLNet(), Bert(), Roberta(), DistilBert())}
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_CLASSES = {
+    "classify": "ForSequenceClassification",
+    "regress": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+    "qa": "ForQuestionAnswering",
+    "choice": "ForMultipleChoice",
+}
+
+
+def family_of(config: NetworkConfig) -> Family:
+    return _FAMILIES["xlnet" if config.relative else {0: "distilbert", 1: "roberta"}.get(config.n_segments, "bert")]
+
+
+def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
+    settings = read_json(path := files.need("config.json"))
+    model_type = settings.get("model_type", "xlnet" if "d_inner" in settings else None)
+    supported = isinstance(model_type, str) and model_type in _FAMILIES
+    require(supported, f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(_FAMILIES)}")
+    return path, settings, _FAMILIES[model_type]
+
+
+def read_transformers_tokenizer(files: Folder) -> Tokenizer:
+    return read_foreign_tokenizer(files, _read_settings(files)[2].model_type)
+
+
+def read_transformers(files: Folder) -> Model:
+    path, settings, family = _read_settings(files)
+    tokenizer = read_foreign_tokenizer(files, family.model_type)
+    with fields_of(path):
+        family.read_config(settings, tokenizer, lm_head=False)  # refused before the weights are fetched
+    source, tensors = _read_weights(files, family)
+    with fields_of(path):
+        architecture = (settings.get("architectures") or [""])[0]
+        stored = any(name.startswith(tuple(family.lm_names.values())) for name in tensors)
+        config = family.read_config(settings, tokenizer, lm_head=stored or architecture == family.lm_class)
+        ours = settings.get("permlm", {})
+        require(ours.get("format_version", 1) <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm")
+        config = replace(config, tied_biases=bool(ours.get("tied_biases")) and _biases_agree(tensors))
+        pretraining = Pretraining(**ours["pretraining"]) if ours else _foreign_pretraining(config, settings)
+        head = _read_head(family, architecture, settings, tensors)
+    model, weights = skeleton(config, tokenizer, pretraining, head), {}
+    for name, expected in model.weights().items():
+        theirs = family.their_name(name, head)
+        require(theirs in tensors, f"{source} lacks the tensor {theirs}")
+        shape = family.their_shape(name, tuple(expected.shape), config)
+        weights[name] = family.to_ours(name, check_tensor(tensors.pop(theirs), shape, theirs, source))
+    for name, tensor in tensors.items():
+        layer = re.search(r"\.layer\.(\d+)\.", name)
+        require(not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says")
+        untied = name == family.output_matrix and not torch.equal(tensor, weights["network.embeddings.tokens.weight"])
+        require(not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported")
+    return fill_weights(model, weights, source)
+
+
+def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor]]:
+    path = files.need(*WEIGHT_FILES)
+    shards = [path]
+    if path.suffix == ".json":
+        index = read_json(path)
+        with fields_of(path):
+            names = sorted(set(index["weight_map"].values()))
+            require(all(Path(name).name == name for name in names), "it names a file outside its folder")
+        shards = [files.need(name) for name in names]
+    found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
+    bare = not any(name.startswith(f"{family.body}.{family.body_names['embeddings.tokens']}") for name in found)
+    bare = bare and any(name.startswith(family.body_names["embeddings.tokens"]) for name in found)
+    tensors = {}
+    for name, tensor in found.items():
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        if name.startswith("qa_outputs.") and len(tensor) == 2:
+            tensors |= {name.replace(".", ".start."): tensor[:1].clone(), name.replace(".", ".end."): tensor[1:].clone()}
+        tensors[f"{family.body}.{name}" if bare else name] = tensor
+    return path, tensors
+
+
+def _biases_agree(tensors: dict[str, Tensor]) -> bool:
+    """transformers has a copy of tied biases in each layer, and training there sets them apart."""
+    copies = {name: re.sub(r"\d+", "0", name) for name in tensors if re.search(r"\.r_[wrs]_bias$", name)}
+    return all(first in tensors and torch.equal(tensors[name], tensors[first]) for name, first in copies.items())
+
+
+def _foreign_pretraining(config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    if config.relative:
+        return Pretraining("plm", mem_len=settings.get("mem_len") or 384)
+    return Pretraining("mlm", seq_len=config.max_positions)
+
+
+def _read_head(family: Family, architecture: str, settings: dict[str, Any], tensors: dict[str, Tensor]) -> HeadConfig | None:
+    task: Any = next((task for task, ending in _CLASSES.items() if ending in architecture), None)
+    if task is None:
+        return None
+    if settings.get("problem_type") == "multi_label_classification":
+        say("This checkpoint's head gives several labels a text, which permlm does not do: it is read as an encoder")
+        return None
+    names = settings.get("id2label") or {str(index): f"LABEL_{index}" for index in range(settings.get("num_labels", 2))}
+    labels = [str(names[str(index)]) for index in range(len(names))] if task in ("classify", "tag") else []
+    if task == "classify" and len(labels) == 1:
+        task, labels = "regress", []
+    style = family.head_style(settings) | {"end_given_start": "qa_outputs.weight" not in tensors}
+    ours = settings.get("permlm", {}).get("head") or {}
+    return HeadConfig(task, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
+
+
+def write_transformers(model: Model, folder: Path) -> None:
+    config, head = model.network.config, None if model.head is None else model.head.config
+    family = family_of(config)
+    try:
+        fits = config.n_heads * config.head_width == config.width
+        require(fits, f"it needs heads × head width ({config.n_heads} × {config.head_width}) = width ({config.width})")
+        settings = family.write_config(config, head)
+    except PermlmError as error:
+        raise PermlmError(f"transformers cannot hold this model: {error}. --format onnx can") from error
+
+    architecture = family.lm_class if config.lm_head else f"{family.class_prefix}Model"
+    if head:
+        simple = config.relative and head.task == "qa" and not head.end_given_start
+        architecture = family.class_prefix + _CLASSES[head.task] + "Simple" * simple
+        if head.task not in ("qa", "choice"):
+            labels = head.labels or ["value"]
+            settings |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
+    ours = {"format_version": FORMAT_VERSION, "tied_biases": config.tied_biases}
+    settings |= {"model_type": family.model_type, "architectures": [architecture], "vocab_size": config.vocab_size}
+    settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
+    settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
+
+    tensors = {
+        family.their_name(name, head): family.to_theirs(name, weight.detach(), config)
+        for name, weight in model.modules().named_parameters(remove_duplicate=False)
+    }
+    tensors = {name: tensor.clone() if name.endswith("_bias") else tensor for name, tensor in tensors.items()}
+    for part in ("weight", "bias") if "qa_outputs.start.weight" in tensors else ():
+        tensors[f"qa_outputs.{part}"] = torch.cat([tensors.pop(f"qa_outputs.{end}.{part}") for end in ("start", "end")])
+    if config.relative and not config.lm_head:
+        tensors["transformer.mask_emb"] = torch.zeros(1, 1, config.width)  # unused, but transformers expects it
+    write_tensors(folder / "model.safetensors", tensors)
+    write_json(folder / "config.json", settings)
+    write_tokenizer_of(model, folder)
+    if model.pretraining.objective == "clm" and head is None:
+        say("transformers has no left-to-right head for this network: use the export as an encoder")
+
+
+def write_tokenizer_of(model: Model, folder: Path) -> None:
+    config = model.network.config
+    max_length = None if config.relative else config.max_positions
+    write_foreign_tokenizer(model.tokenizer, folder, max_length, segments=config.relative or config.n_segments > 1)

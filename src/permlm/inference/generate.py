@@ -1,0 +1,165 @@
+"""Writing on from prompts, token by token, with an exact cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from permlm.console import say
+from permlm.errors import require
+from permlm.formats.model import Model
+from permlm.inference.questions import in_blocks
+from permlm.inference.reading import closing, empty_memory, opening, window_of
+from permlm.inference.sampling import Sampling
+from permlm.inference.steps import Canvas, begin, ordinary_tokens
+from permlm.model.batch import Batch
+from permlm.model.memory import Memory
+from permlm.model.network import NO_HEAD
+from permlm.settings import check_number
+from permlm.text.decoding import check_text
+
+MAX_TOKENS = 1_000_000
+BATCH_ROWS = 16
+
+
+@dataclass
+class _Row:
+    """One prompt's state. `tokens` holds what is still in the window; what has left it is in `memory`, or gone."""
+
+    rng: np.random.Generator
+    tokens: list[int]
+    ranks: list[int]
+    memory: Memory | None = None
+    written: list[int] = field(default_factory=list)
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Generator:
+    model: Model
+    sampling: Sampling
+    max_tokens: int = 32
+    min_tokens: int = 1
+    suffix: str | None = None
+    reencode_every: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("max_tokens", self.max_tokens, 0, MAX_TOKENS)
+        check_number("min_tokens", self.min_tokens, 0, MAX_TOKENS)
+        if self.reencode_every is not None:
+            check_number("reencode_every", self.reencode_every, 1)
+        require(self.model.network.config.lm_head, NO_HEAD)
+        needs_both_sides = self.suffix or self.reencode_every
+        causal = self.model.pretraining.objective == "clm"
+        require(not (causal and needs_both_sides), "a clm model reads left to right only: no --suffix or --reencode-every")
+
+    def __call__(self, prompts: Sequence[str]) -> list[str]:
+        texts = []
+        for block in in_blocks(prompts, BATCH_ROWS):
+            rows = [self._row(prompt) for prompt in block]
+            for _ in self._write(rows):
+                pass
+            texts += [self._spelled(prompt, row.written) for prompt, row in zip(block, rows, strict=True)]
+        return texts
+
+    def stream(self, prompt: str) -> Iterator[str]:
+        """The same text as a call gives, in pieces as it is written."""
+        row, shown = self._row(prompt), ""
+        for _ in self._write([row]):
+            # The bytes of an unfinished character, and a space that the next token may close up, have to wait.
+            text = self._spelled(prompt, row.written).rstrip("\ufffd' ")
+            if text.startswith(shown) and text != shown:
+                yield text[len(shown) :]
+                shown = text
+        if rest := self._spelled(prompt, row.written)[len(shown) :]:
+            yield rest
+
+    def _spelled(self, prompt: str, ids: list[int]) -> str:
+        text = self.model.tokenizer.continuation(ids)
+        has_space = not prompt or prompt[-1].isspace()
+        return text.lstrip(" ") if has_space and self.model.tokenizer.spaces != "tokens" else text
+
+    def _row(self, prompt: str) -> _Row:
+        tokenizer = self.model.tokenizer
+        check_text(prompt, "a prompt")
+        ids = opening(self.model) + tokenizer.encode(prompt if tokenizer.spaces == "tokens" else prompt.rstrip(" "))
+        return _Row(self.sampling.generator(prompt), ids, [0] * len(ids))
+
+    def _write(self, rows: list[_Row]) -> Iterator[None]:
+        """Yields after each token. A round fills up to half a window; then the window moves on."""
+        model, half = self.model, window_of(self.model) // 2
+        special, suffix = model.tokenizer.special, self._suffix_ids()
+        ends = set() if model.pretraining.text_end is None or self.suffix else {special.line_end, special.document_end}
+        ordinary_V = ordinary_tokens(model)
+        may_end_V = ordinary_V.clone()
+        may_end_V[list(ends)] = True
+        step, every = 0, self.reencode_every or MAX_TOKENS + 1
+        while step < self.max_tokens and (live := [row for row in rows if not row.done]):
+            left = self.max_tokens - step
+            count = min(left, half, every - step % every)
+            ahead = min(left, half) if model.pretraining.objective == "mlm" or suffix else count
+            after = suffix if left <= half else closing(model) if model.pretraining.objective == "mlm" else []
+            with model.evaluating():
+                canvases = [self._canvas(row, count, ahead, after, reencode=step % every == 0) for row in live]
+                steps = begin(model, canvases, self._memory(live))
+            for turn in range(count):
+                log_probs_BV = steps.log_probs.masked_fill(~(may_end_V if step >= self.min_tokens else ordinary_V), -math.inf)
+                chosen = [
+                    special.pad if row.done else self.sampling.choose(log_probs_V, row.tokens, row.rng)
+                    for row, log_probs_V in zip(live, log_probs_BV, strict=True)
+                ]
+                for row, token in zip(live, chosen, strict=True):
+                    row.done = row.done or token in ends
+                    if not row.done:
+                        row.tokens.append(token)
+                        row.ranks.append(row.ranks[-1] + 1 if row.ranks else 1)
+                        row.written.append(token)
+                step += 1
+                yield
+                if all(row.done for row in live):
+                    return
+                if turn + 1 < count:
+                    with model.evaluating():
+                        steps.advance(torch.tensor(chosen, device=model.network.device))
+
+    def _suffix_ids(self) -> list[int]:
+        """What stands after the last token to be written."""
+        model = self.model
+        if not self.suffix:
+            return closing(model) if model.pretraining.objective == "mlm" else []
+        ids = model.tokenizer.tokenize(check_text(self.suffix, "the suffix"), continues=True).ids
+        if len(ids) > (room := window_of(model) // 4):
+            say(f"The suffix is longer than a quarter of the model's window, so only its first {room} tokens guide the text")
+        return ids[:room] + closing(model)
+
+    def _canvas(self, row: _Row, count: int, ahead: int, after: list[int], reencode: bool) -> Canvas:
+        """`count` targets, in a gap of `ahead` positions between the row's tokens and those `after` it."""
+        if reencode:
+            row.ranks = [0] * len(row.tokens)
+        self._move_window(row, room=window_of(self.model) - ahead - len(after))
+        length = len(row.tokens)
+        positions = [*range(length), *range(length + ahead, length + ahead + len(after))]
+        return Canvas(row.tokens + after, positions, row.ranks + [0] * len(after), range(length, length + count))
+
+    def _move_window(self, row: _Row, room: int) -> None:
+        model, excess = self.model, len(row.tokens) - max(room, 1)
+        if excess <= 0:
+            return
+        kept = int(model.framed)  # [CLS] stays
+        if model.network.config.relative and model.pretraining.objective != "mlm":
+            row.memory = empty_memory(model) if row.memory is None else row.memory
+            for start in range(0, excess, window_of(model)):
+                part = slice(start, min(excess, start + window_of(model)))
+                ranks = range(part.stop - part.start) if model.pretraining.objective == "clm" else row.ranks[part]
+                batch = Batch(torch.tensor([row.tokens[part]]), torch.tensor([list(ranks)]))
+                row.memory = model.network(batch.to(model.network.device), row.memory).memory
+        elif not row.written:
+            say(f"The prompt is longer than the model's window, so only its last {room} tokens guide the text")
+        del row.tokens[kept : kept + excess], row.ranks[kept : kept + excess]
+
+    def _memory(self, rows: list[_Row]) -> Memory | None:
+        if all(row.memory is None for row in rows):
+            return None
+        return Memory.joined([empty_memory(self.model) if row.memory is None else row.memory for row in rows])

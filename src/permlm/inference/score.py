@@ -1,0 +1,217 @@
+"""The log-probability of texts, in any order."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from permlm.errors import require
+from permlm.formats.model import Model
+from permlm.inference.questions import (
+    Question,
+    answer,
+    as_reversed,
+    batch_of,
+    label_log_probs,
+    predicting_states,
+)
+from permlm.inference.reading import closing, empty_memory, opening, overlapping, window_of
+from permlm.model.network import NO_HEAD
+from permlm.settings import check_choice, check_number
+from permlm.text.decoding import check_text
+from permlm.text.normalise import Span
+from permlm.text.scripts import is_unspaced
+
+Method = Literal["forward", "backward", "random", "pseudo"]
+
+_BLOCK_TEXTS, _BLOCK_CHARS = 512, 200_000  # read ahead, to be sorted into batches
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: str  # as the vocabulary spells it
+    start: int  # characters of the text
+    end: int
+    log_prob: float
+
+
+@dataclass(frozen=True)
+class Score:
+    text: str
+    method: Method
+    log_prob: float  # in nats; for "pseudo" it is a pseudo-log-likelihood, and no probability
+    n_tokens: int  # that were scored, the end of the text among them if the model has learned it
+    n_unknown: int
+    perplexity: float | None
+    tokens: list[TokenScore] | None = None
+
+
+@dataclass
+class Totals:
+    log_prob: float = 0.0
+    n_tokens: int = 0
+    n_texts: int = 0
+
+    def add(self, score: Score) -> None:
+        self.log_prob += score.log_prob
+        self.n_tokens += score.n_tokens
+        self.n_texts += 1
+
+    def describe(self, method: Method) -> str:
+        kind, perplexity = "pseudo-" * (method == "pseudo"), perplexity_of(self.log_prob, self.n_tokens)
+        totals = f"{self.n_texts:,} text(s), {self.n_tokens:,} tokens: {kind}log-likelihood {self.log_prob:.3f} ({method})"
+        return totals if perplexity is None else f"{totals}, {kind}perplexity {perplexity:.2f}"
+
+
+def perplexity_of(log_prob: float, n_tokens: float) -> float | None:
+    return math.exp(min(700, -log_prob / n_tokens)) if n_tokens else None
+
+
+@dataclass
+class _Text:
+    """The tokens of one text. `ids[:first]` is context, and so is anything from `stop` on."""
+
+    text: str
+    ids: np.ndarray
+    first: int
+    stop: int
+    offsets: list[Span]
+    log_probs: np.ndarray  # summed over the orders, for each of `ids`
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Model
+    method: Method = "forward"
+    orders: int = 4
+    seed: int = 0
+    per_token: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, Method)
+        check_number("orders", self.orders, 1, 10_000)
+        check_number("seed", self.seed, 0)
+        require(self.model.network.config.lm_head, NO_HEAD)
+        forwards_only = self.model.pretraining.objective == "clm"
+        require(self.method == "forward" or not forwards_only, f"a clm model scores only forward, not {self.method}")
+
+    def __call__(self, texts: Iterable[tuple[str, str]]) -> Iterator[Score]:
+        """Score each text after its context. It streams, and keeps the order."""
+        block: list[_Text] = []
+        size = 0
+        for text, context in texts:
+            block.append(self._tokenised(check_text(text, "a text"), check_text(context, "a context")))
+            size += len(text) + len(context)
+            if len(block) >= _BLOCK_TEXTS or size >= _BLOCK_CHARS:
+                yield from self._scored(block)
+                block, size = [], 0
+        yield from self._scored(block)
+
+    def _tokenised(self, text: str, context: str) -> _Text:
+        tokenizer, end = self.model.tokenizer, self.model.pretraining.text_end
+        # A space between context and text belongs to the text's first token.
+        joins = tokenizer.spaces == "pieces" and bool(context.strip()) and bool(text)
+        gap = " " * (joins and not text[0].isspace() and (context[-1].isspace() or not is_unspaced(text[0])))
+        before = opening(self.model) + (tokenizer.encode(context.rstrip() if joins else context) if context else [])
+        if joins or self.per_token:
+            ids, spans = tokenizer.tokenize(gap + text, continues=joins)
+            offsets = [(max(0, start - len(gap)), max(0, stop - len(gap))) for start, stop in spans]
+        else:
+            ids, offsets = tokenizer.encode(text), []
+        scored = ids if end is None else [*ids, end]
+        after = closing(self.model) if end is None else []
+        whole = np.array(before + scored + after, dtype=np.int64)
+        offsets.append((len(text), len(text)))
+        return _Text(text, whole, len(before), len(before) + len(scored), offsets, np.zeros(len(whole)))
+
+    def _scored(self, block: list[_Text]) -> Iterator[Score]:
+        model = self.model
+        has_memory = model.network.config.relative and model.pretraining.objective != "mlm" and self.method != "pseudo"
+        batched = []
+        for text in block:
+            if has_memory and len(text.ids) > window_of(model):
+                for turn in range(self._n_orders):
+                    self._score_through_memory(text, turn)
+            elif text.stop > text.first:
+                batched.append(text)
+        questions = (((text, places), question) for text in batched for places, question in self._questions(text))
+        for (text, places), targets, log_probs in answer(model, questions):
+            text.log_probs[places[targets]] += log_probs
+        return map(self._result, block)
+
+    @property
+    def _n_orders(self) -> int:
+        return self.orders if self.method == "random" else 1
+
+    def _ordered(self, targets: np.ndarray, turn: int, window: int) -> np.ndarray:
+        if self.method == "random":
+            return np.random.default_rng([self.seed, turn, window]).permutation(targets)
+        return targets[::-1].copy() if self.method == "backward" else targets
+
+    def _questions(self, text: _Text) -> Iterator[tuple[np.ndarray, Question]]:
+        """Questions that need no memory, each with the places in `text.ids` that it covers."""
+        for window, (places, scored) in enumerate(self._windows(text)):
+            ids, targets = text.ids[places], np.flatnonzero((places >= scored.start) & (places < scored.stop))
+            if self.method == "pseudo":
+                yield from ((places, Question(ids, target)) for target in targets[:, None])
+            elif len(targets):
+                yield from ((places, Question(ids, self._ordered(targets, i, window))) for i in range(self._n_orders))
+
+    def _windows(self, text: _Text) -> Iterator[tuple[np.ndarray, range]]:
+        """Overlapping windows. What has been scored is context for the next, and what has not stays out of sight."""
+        size, first, stop = window_of(self.model), text.first, text.stop
+        if len(text.ids) <= size:
+            yield np.arange(len(text.ids)), range(first, stop)
+            return
+        head = int(self.model.framed)  # every window keeps the text's [CLS], and its [SEP] if that is context
+        size -= head + len(text.ids) - stop
+
+        def places(start: int, end: int) -> np.ndarray:
+            return np.r_[:head, max(head, start) : min(end, stop), stop : len(text.ids)]
+
+        if self.method == "pseudo":
+            for seen, kept in overlapping(stop - head, size):
+                yield places(seen.start + head, seen.stop + head), range(max(first, kept.start + head), kept.stop + head)
+            return
+        step = max(1, size // 2)
+        for start in range(first, stop, step):
+            end = min(start + step, stop)
+            if self.method != "backward":
+                yield places(end - size, end), range(start, end)
+            else:
+                left = max(head, first - (size - step + 1) // 2) if start == first else start
+                yield places(left, left + size), range(start, end)
+
+    def _score_through_memory(self, text: _Text, turn: int) -> None:
+        model, size, first = self.model, window_of(self.model), text.first
+        # The first scored window starts with the end of the context; any more of it goes into memory before.
+        anchor = max(0, first - size // 2)
+        spans = [(max(0, start), start + size) for start in range(anchor - size, -size, -size)][::-1]
+        spans += [(start, min(start + size, text.stop)) for start in range(anchor, text.stop, size)]
+        if self.method == "backward":
+            spans = [span for span in reversed(spans) if span[1] > first]
+        # A clm model predicts from the token before, so each window reads that token again and leaves it unkept.
+        reread = int(model.pretraining.objective == "clm")
+        memory = empty_memory(model)
+        with model.evaluating():
+            for window, (start, stop) in enumerate(spans):
+                left = max(0, start - reread)
+                order = self._ordered(np.arange(max(start, first), stop) - left, turn, window)
+                batch = batch_of(model, [Question(text.ids[left:stop], order)])
+                batch = as_reversed(batch) if self.method == "backward" else replace(batch, reuse_len=stop - left - reread)
+                states_BPD, next_memory = predicting_states(model, batch, memory)
+                assert next_memory is not None
+                memory = next_memory
+                text.log_probs[left + order] += label_log_probs(model, states_BPD[0], text.ids[left + order])
+
+    def _result(self, text: _Text) -> Score:
+        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.stop]
+        log_probs = text.log_probs[text.first : text.stop] / self._n_orders
+        total, tokens = float(log_probs.sum()), None
+        if self.per_token:
+            rows = zip(ids.tolist(), text.offsets, log_probs.tolist(), strict=False)
+            tokens = [TokenScore(tokenizer.piece(token), *span, log_prob) for token, span, log_prob in rows]
+        n_unknown = int((ids == tokenizer.special.unknown).sum())
+        return Score(text.text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens)

@@ -1,0 +1,1 @@
+"""From a token store to batches, and the run that learns from them."""

@@ -1,0 +1,55 @@
+"""The held-out loss: fixed span targets, one token in six, in a fixed order, with no memory.
+
+It does not depend on the recipe or the seed, so runs with the same tokenizer, objective and window can be compared.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from permlm.formats.model import Model
+from permlm.model.objectives import target_states
+from permlm.pretraining.recipes import Recipe
+from permlm.pretraining.stream import Stream
+from permlm.pretraining.windows import Problem, Windows
+from permlm.training.job import Lesson
+from permlm.training.world import World
+
+_BATCH_TOKENS = 2048
+
+
+class HeldOut:
+    def __init__(self, model: Model, stream: Stream, seq_len: int, max_tokens: float = math.inf) -> None:
+        """With more than `max_tokens` in the stream, windows are taken at even distances."""
+        self.model, self.n_tokens = model, len(stream)
+        recipe = Recipe(model.pretraining.objective, seq_len, predict_fraction=max(1 / 6, 1 / seq_len))
+        self.windows = Windows(stream, model.tokenizer, recipe, model.framed, rows=1, seed=0)
+        self.length = min(self.windows.n_text, len(stream))
+        every = max(1, math.ceil(len(stream) / max_tokens))
+        self.starts = range(0, len(stream) - self.length + 1, self.length * every)
+
+    def problems(self, starts: range) -> Iterator[Problem]:
+        for start in starts:
+            yield self.windows.pose(np.random.default_rng(start), self.windows.window(start, length=self.length))
+
+    def lessons(self, world: World) -> Iterator[Lesson]:
+        starts, rows = self.starts[world.rank :: world.size], max(1, _BATCH_TOKENS // self.length)
+        for first in range(0, len(starts), rows):
+            yield self.windows.collate(list(self.problems(starts[first : first + rows])))
+
+    def measure(self, world: World, unigram: np.ndarray | None = None) -> dict[str, float]:
+        """The mean loss in nats; with log-probabilities of the tokens in `unigram`, their loss on the same targets."""
+        model, total, total_unigram, count = self.model, 0.0, 0.0, 0
+        with model.evaluating():
+            for lesson in self.lessons(world):
+                if unigram is not None:
+                    total_unigram -= unigram[lesson.answers["labels"][lesson.answers["counted"]].numpy()].sum()
+                lesson = lesson.to(model.network.device)
+                objective, mask_id = model.pretraining.objective, model.tokenizer.special.mask
+                states, _ = target_states(model.network, objective, lesson.batch, mask_id)
+                total += model.network.loss(states, lesson.answers["labels"], lesson.answers["counted"]).item()
+                count += lesson.weight
+        total, total_unigram, n_targets = world.sum(total, float(total_unigram), count)
+        baseline = {} if unigram is None else {"unigram_loss": total_unigram / n_targets}
+        return {"loss": total / n_targets, **baseline, "n_targets": int(n_targets)}

@@ -1,0 +1,39 @@
+"""Pretraining, as the training loop sees it."""
+
+import numpy as np
+from torch import Tensor
+
+from permlm.formats.model import Model
+from permlm.model.memory import Memory
+from permlm.model.objectives import target_states
+from permlm.pretraining.heldout import HeldOut
+from permlm.pretraining.windows import Windows
+from permlm.training.job import Job, Lesson
+from permlm.training.world import World
+
+
+class PretrainingJob(Job):
+    def __init__(self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray | None = None) -> None:
+        super().__init__(model)
+        self.windows, self.held_out, self.unigram = windows, held_out, unigram
+        self.mem_len = windows.recipe.mem_len
+
+    def lesson(self, step: int, rows: range) -> Lesson:
+        return self.windows.lesson(step, rows)
+
+    def row_tokens(self, step: int) -> int:
+        return self.windows.recipe.seq_len
+
+    def forward(self, lesson: Lesson, memory: Memory | None) -> tuple[Tensor, Memory | None]:
+        network, answers = self.model.network, lesson.answers
+        if memory is not None:
+            memory = memory.reset(answers["fresh"])
+        mask_id = self.model.tokenizer.special.mask
+        states_BPD, memory = target_states(network, self.windows.recipe.objective, lesson.batch, mask_id, memory)
+        return network.loss(states_BPD, answers["labels"], answers["counted"]), memory
+
+    def evaluate(self, world: World) -> dict[str, float]:
+        return self.held_out.measure(world, self.unigram)
+
+    def baseline(self, world: World) -> dict[str, float]:
+        return self.evaluate(world)

@@ -1,0 +1,76 @@
+"""From a corpus to a token store, made once and found again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from permlm.console import say
+from permlm.errors import require
+from permlm.formats.loading import load_tokenizer
+from permlm.settings import CorpusOptions, PrepareOptions
+from permlm.storage import discard, require_unused
+from permlm.text.corpus import Corpus
+from permlm.text.store import TokenStore, is_store
+from permlm.text.tokenizer import Tokenizer
+from permlm.text.vocabulary import learn_tokenizer
+
+MIN_CHARACTERS = 200
+
+
+def open_source(sources: Sequence[str], options: CorpusOptions, without: object = None) -> Corpus | TokenStore:
+    """The files of a CORPUS argument, or the store that it names."""
+    stores = [source for source in sources if is_store(Path(source))]
+    if not stores:
+        return Corpus(sources, options, without if isinstance(without, Corpus) else None)
+    require(len(sources) == 1, f"{stores[0]} is a prepared store, which cannot be mixed with other text")
+    return TokenStore.open(Path(stores[0]))
+
+
+def source_fingerprint(corpus: Corpus, options: PrepareOptions, tokenizer: Tokenizer | None) -> str:
+    vocabulary = tokenizer.fingerprint() if tokenizer else f"{options.vocab_size},{bool(options.characters)}"
+    return f"{corpus.fingerprint()}/{vocabulary}"
+
+
+def store_for(
+    corpus: Corpus, folder: Path, source: str, options: PrepareOptions, tokenizer: Tokenizer | None, vocab_size: int
+) -> None:
+    """Leave the corpus's store in `folder`. Without a tokenizer, one of at most `vocab_size` pieces is learned."""
+    if is_store(folder):
+        if TokenStore.open(folder).source == source:
+            return
+        discard(folder)
+    if tokenizer is None:
+        _require_text(corpus)
+        say(f"Learning a tokenizer from {corpus.name}")
+        tokenizer = learn_tokenizer((line.text for line in corpus), options, vocab_size)
+    store = TokenStore.write(folder, corpus, tokenizer, source)
+    n_tokens, unknown = len(store.tokens), tokenizer.special.unknown
+    documents = f"{len(store.document_ends):,} document(s)"
+    say(f"{corpus.name}: {n_tokens:,} tokens in {documents}, with a vocabulary of {tokenizer.vocab_size:,}")
+    if unknown is not None and (share := store.counts[unknown] / n_tokens) > 0.02:
+        say(f"Warning: {share:.0%} of these tokens are unknown to the tokenizer. Was it made for another script?")
+
+
+def _require_text(corpus: Corpus) -> None:
+    size = 0
+    for line in corpus:
+        size += len(line.text)
+        if size >= MIN_CHARACTERS:
+            return
+    require(size, f"{corpus.name} has no text: it is empty")
+    require(False, f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed")
+
+
+def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> TokenStore:
+    corpus = open_source(sources, options)
+    require(isinstance(corpus, Corpus), f"{sources[0]} is a prepared store already")
+    assert isinstance(corpus, Corpus)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    if not is_store(out):
+        require_unused(out)
+    source = source_fingerprint(corpus, options, tokenizer)
+    if is_store(out):
+        same = TokenStore.open(out).source == source
+        require(same, f"{out} already holds a store of other text or settings; choose another --out, or remove it")
+        say(f"{out} is prepared already")
+    store_for(corpus, out, source, options, tokenizer, 8000)
+    return TokenStore.open(out)

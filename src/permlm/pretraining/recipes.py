@@ -1,0 +1,99 @@
+"""The two recipes, as defaults that the user's options override."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from permlm.errors import require
+from permlm.formats.model import Pretraining
+from permlm.model.config import SIZES, NetworkConfig
+from permlm.model.objectives import Objective
+from permlm.settings import PretrainOptions, flag
+
+_SEPARATORS = 4  # the most that two segments add
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How windows, targets and orders are drawn."""
+
+    objective: Objective
+    seq_len: int
+    predict_fraction: float
+    spans: bool = True
+    mem_len: int = 0
+    reuse_len: int = 0
+    two_segments: bool = False
+    reversed_rows: bool = False
+    run_share: float = 0.0  # of the rows, whose targets are one unbroken run with little or no context
+
+    def __post_init__(self) -> None:
+        seq_len, reuse_len = self.seq_len, self.reuse_len
+        require(reuse_len <= seq_len, f"--reuse-len {reuse_len} must be at most --seq-len {seq_len}")
+        require(
+            self.n_targets or self.objective == "clm",
+            f"--predict-fraction {self.predict_fraction:.3g} of --seq-len {seq_len} is less than one target",
+        )
+        require(
+            not self.two_segments or seq_len - reuse_len >= _SEPARATORS + 2,
+            f"two segments need {_SEPARATORS + 2} tokens after --reuse-len {reuse_len}, and --seq-len is {seq_len}; "
+            "change those, or give --no-two-segments",
+        )
+
+    @property
+    def n_targets(self) -> int:
+        return int(self.seq_len * self.predict_fraction + 1e-6)
+
+
+def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pretraining | None) -> Recipe:
+    """`earlier` is the pretraining of the --init model."""
+    paper, wide = options.recipe == "paper", config.width
+    if not config.relative:
+        for name in ("mem_len", "reversed_rows"):
+            require(not getattr(options, name), f"{flag(name)} needs relative positions, and these are absolute")
+    seq_len = (512 if wide > 256 else 256 if wide > 128 else 128) if paper else (128 if wide > 256 else 64)
+    values: dict[str, Any] = {"objective": "plm", "predict_fraction": 1 / 2, "run_share": 0.25}
+    if earlier:
+        values["predict_fraction"] = 1 / 3
+        seq_len = seq_len if config.relative else min(seq_len, config.max_positions)
+        if earlier.text_end is not None:  # permlm trained it, so it goes on as it was
+            values |= {"objective": earlier.objective, "mem_len": earlier.mem_len}
+            seq_len = earlier.seq_len
+    seq_len = values["seq_len"] = options.seq_len or seq_len
+    if paper:
+        values |= {"predict_fraction": 1 / 6, "run_share": 0.0, "two_segments": True}
+        if config.relative:
+            mem_len = values.get("mem_len") or seq_len * 3 // 4
+            values |= {"mem_len": mem_len, "reuse_len": seq_len // 2, "reversed_rows": True}
+    given = options.given()
+    return Recipe(**values | {field.name: given[field.name] for field in fields(Recipe) if field.name in given})
+
+
+def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> NetworkConfig:
+    paper, size = options.recipe == "paper", options.size or "tiny"
+    values = SIZES[size] | {"vocab_size": vocab_size, "positions": options.positions or "relative"}
+    values["dropout"] = 0.1 * paper if options.dropout is None else options.dropout
+    if options.positions == "absolute":
+        max_positions = choose_recipe(options, NetworkConfig(**values), None).seq_len
+        return NetworkConfig(**values, max_positions=max_positions, mask_id=mask_id)
+    # Short windows never show long distances. Clamping lets the network read longer ones all the same.
+    return NetworkConfig(**values, clamp_len=None if paper else (options.seq_len or 64) // 2)
+
+
+def training_defaults(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:
+    paper, narrowness = options.recipe == "paper", 128 / config.width
+    optimizer = options.optimizer or ("adamw" if paper or options.init else "muon")
+    if options.init:
+        lr = {"adamw": min(1e-3, 1e-4 * (6 * narrowness) ** 1.3), "muon": 2e-3 * narrowness}[optimizer]
+    else:
+        lr = {"adamw": 2e-3 * narrowness, "muon": 0.02 * narrowness**0.5}[optimizer]
+    tokens = 1024 if options.init else 2048 if config.width <= 256 else 8192
+    return {
+        "batch_size": max(2, tokens // recipe.seq_len),
+        "optimizer": optimizer,
+        "lr": lr,
+        "warmup": 0.08 if optimizer == "adamw" else 0.02,
+        "cooldown": 1.0 if paper else 0.7,
+        "weight_decay": 0.01,
+        "adam_beta2": 0.999 if paper else 0.98,
+        "n_evaluations": 10 if config.width <= 256 else 3,
+    }

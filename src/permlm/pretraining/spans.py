@@ -1,0 +1,38 @@
+"""Which tokens of a window are predicted."""
+
+import numpy as np
+
+from permlm.text.tokenizer import Tokenizer
+
+_SPAN_WORDS = np.arange(1, 6)
+_SPAN_ODDS = np.cumsum(1 / _SPAN_WORDS) / np.sum(1 / _SPAN_WORDS)  # a span of n words is 1/n as likely as one word
+_LONGEST_WORD = 16  # tokens; anything longer, such as a protein, is not a word
+
+
+def word_starts(tokens: np.ndarray, tokenizer: Tokenizer, backwards: bool = False) -> np.ndarray:
+    """True at the first token of each word. Where the script has no spaces, every token is a word."""
+    left, right = (tokens[1:], tokens[:-1]) if backwards else (tokens[:-1], tokens[1:])
+    starts = np.concatenate([[True], ~(tokenizer.spacing.open_ended[left] & tokenizer.spacing.suffix[right])])
+    word = starts.cumsum()
+    return starts | (np.bincount(word)[word] > _LONGEST_WORD)
+
+
+def choose_spans(rng: np.random.Generator, starts: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` allowed indices, in spans of one to five whole words."""
+    edges = [*np.flatnonzero(starts).tolist(), len(starts)]
+    free = np.logical_and.reduceat(allowed, edges[:-1]).tolist()
+    lengths = _SPAN_WORDS[_SPAN_ODDS.searchsorted(rng.random(len(free)))].tolist()
+    chosen: list[int] = []
+    for first, length in zip(rng.permutation(len(free)).tolist(), lengths, strict=True):
+        for word in range(first, min(first + length, len(free))):
+            if not free[word] or len(chosen) + edges[word + 1] - edges[word] > count:
+                break
+            free[word] = False
+            chosen += range(edges[word], edges[word + 1])
+        if len(chosen) == count:
+            break
+    return np.array(chosen) if chosen else choose_tokens(rng, allowed, count)
+
+
+def choose_tokens(rng: np.random.Generator, allowed: np.ndarray, count: int) -> np.ndarray:
+    return rng.permutation(np.flatnonzero(allowed))[:count]

@@ -1,0 +1,41 @@
+"""Parts of a token store, read as one ring of tokens; and the choice of the documents that are held out."""
+
+import numpy as np
+
+from permlm.console import say
+from permlm.text.store import TokenStore
+
+HELD_OUT_SHARE = 0.05
+HELD_OUT_TOKENS = (32, 100_000)  # at least, at most
+
+
+class Stream:
+    def __init__(self, tokens: np.ndarray, ranges: list[tuple[int, int]] | None = None) -> None:
+        self._tokens = tokens
+        starts, stops = np.array(ranges or [(0, len(tokens))], dtype=np.int64).T
+        self._ends = np.cumsum(stops - starts)
+        self._shifts = stops - self._ends
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def read(self, start: int, length: int, direction: int = 1) -> np.ndarray:
+        index = (start + direction * np.arange(length)) % len(self)
+        return self._tokens[index + self._shifts[self._ends.searchsorted(index, side="right")]].astype(np.int64)
+
+
+def hold_out(store: TokenStore) -> tuple[Stream, Stream]:
+    """The training and the held-out stream. The choice ignores --seed, so that runs can be compared."""
+    total, ends = len(store.tokens), store.document_ends
+    wanted = int(np.clip(total * HELD_OUT_SHARE, *HELD_OUT_TOKENS))
+    held, size = [], 0
+    for document in np.random.default_rng(0).choice(len(ends), min(len(ends), 4096), replace=False):
+        start, stop = int(ends[document - 1]) if document else 0, int(ends[document])
+        if size < wanted and size + stop - start <= 2 * wanted:
+            held.append((start, stop))
+            size += stop - start
+    if size < min(wanted // 2, 2000):
+        say(f"The documents are too long to hold out whole ones, so the last {wanted:,} tokens are held out")
+        held = [(total - wanted, total)]
+    edges = [0, *(edge for span in sorted(held) for edge in span), total]
+    return Stream(store.tokens, list(zip(edges[::2], edges[1::2], strict=True))), Stream(store.tokens, sorted(held))

@@ -1,0 +1,156 @@
+"""Windows of a token stream, each with its targets and their order, drawn afresh from the seed, the step and the row."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from permlm.model.batch import Batch, filled, pad
+from permlm.model.ranks import ranks_of
+from permlm.pretraining.recipes import Recipe
+from permlm.pretraining.spans import choose_spans, choose_tokens, word_starts
+from permlm.pretraining.stream import Stream
+from permlm.text.tokenizer import Tokenizer
+from permlm.training.job import Lesson
+
+_SHORTEST_LANE = 64  # steps for which a row reads on, however small the corpus
+_LINE_SEARCH = 512  # tokens
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: np.ndarray
+    is_text: np.ndarray  # False at <sep> and <cls>, which are never predicted
+    segments: np.ndarray | None = None
+    backwards: bool = False
+    fresh: bool = False  # its row starts to read somewhere new, so its memory is reset
+
+
+@dataclass(frozen=True)
+class Problem:
+    window: Window
+    ranks: np.ndarray
+    targets: np.ndarray
+
+
+class Windows:
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, recipe: Recipe, framed: bool, rows: int, seed: int) -> None:
+        """`framed` puts each window between [CLS] and [SEP]. `rows` is the global batch size."""
+        self.stream, self.tokenizer, self.recipe, self.framed = stream, tokenizer, recipe, framed
+        self.n_rows, self.seed = rows, seed
+        n_added = len(tokenizer.pack([], []).ids) if recipe.two_segments else 2 * framed
+        self.n_text = recipe.seq_len - n_added
+        # With memory a row moves on by just the part that it kept. Any more would skip text, and any less would
+        # leave the next window's answers in its memory.
+        self.stride = min(recipe.reuse_len or self.n_text, self.n_text) if recipe.mem_len else self.n_text
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return len(self.stream) / (self.stride * self.n_rows)
+
+    def lesson(self, step: int, rows: range) -> Lesson:
+        return self.collate([self.problem(step, row) for row in rows])
+
+    def problem(self, step: int, row: int) -> Problem:
+        rng, recipe = np.random.default_rng([self.seed, step, row]), self.recipe
+        backwards = recipe.reversed_rows and 2 * row >= self.n_rows
+        start, fresh = self._lane(step, row, backwards) if recipe.mem_len else (self._shuffled(step, row), False)
+        simple = recipe.objective == "plm" and not recipe.two_segments and not recipe.reuse_len
+        if simple and rng.random() < recipe.run_share:
+            return self._run(rng, start, backwards, fresh)
+        window = self._two_segments(rng, start, backwards) if recipe.two_segments else self.window(start, backwards)
+        return self.pose(rng, replace(window, fresh=fresh))
+
+    def _lane(self, step: int, row: int, backwards: bool) -> tuple[int, bool]:
+        """With memory each row reads on through its own share of the stream, which is dealt anew each epoch."""
+        epoch, turn = divmod(step, max(_SHORTEST_LANE, math.ceil(self.steps_per_epoch)))
+        shift = int(np.random.default_rng([self.seed, epoch]).integers(len(self.stream)))
+        start = shift + (row + backwards) * len(self.stream) // self.n_rows
+        return start + (-1 if backwards else 1) * turn * self.stride, turn == 0
+
+    def _shuffled(self, step: int, row: int) -> int:
+        """Without memory an epoch visits every window once, in strides near the golden ratio, which need no table."""
+        n_windows = math.ceil(len(self.stream) / self.stride)
+        epoch, index = divmod(step * self.n_rows + row, n_windows)
+        jump = round(n_windows * 0.6180339887)
+        while math.gcd(jump, n_windows) != 1:
+            jump += 1
+        shift = int(np.random.default_rng([self.seed, epoch]).integers(len(self.stream)))
+        return shift + index * jump % n_windows * self.stride
+
+    def window(self, start: int, backwards: bool = False, length: int | None = None) -> Window:
+        tokens = self.stream.read(start, length or self.n_text, -1 if backwards else 1)
+        is_text = np.ones(len(tokens), dtype=bool)
+        if self.framed:
+            tokens, is_text = np.array(self.tokenizer.pack(tokens.tolist()).ids), np.pad(is_text, 1)
+        return Window(tokens, is_text, backwards=backwards)
+
+    def _two_segments(self, rng: np.random.Generator, start: int, backwards: bool) -> Window:
+        """The reused part, then A <sep> B <sep> <cls>. A ends with a line if it can; half of the time B follows it."""
+        direction, n_reused = -1 if backwards else 1, self.recipe.reuse_len
+        reused, rest = np.split(self.stream.read(start, self.n_text, direction), [n_reused])
+        cuts = np.flatnonzero(self._ends_line(rest[1:] if backwards else rest[:-1])) + 1
+        first, second = np.split(rest, [rng.choice(cuts) if len(cuts) else rng.integers(1, len(rest))])
+        if rng.random() < 0.5:
+            # From anywhere but this window and its memory, where it would give answers away.
+            near = self.n_text + self.recipe.mem_len + len(second)
+            elsewhere = self.n_text + int(rng.integers(max(1, len(self.stream) - near)))
+            second = self.stream.read(start + direction * elsewhere, len(second), direction)
+        packed = self.tokenizer.pack(first.tolist(), second.tolist())
+        is_text = np.arange(self.recipe.seq_len) < n_reused
+        for offset, segment in zip(packed.starts, (first, second), strict=True):
+            is_text[n_reused + offset : n_reused + offset + len(segment)] = True
+        segments = np.pad(packed.segments, (n_reused, 0))
+        return Window(np.concatenate([reused, packed.ids]), is_text, segments, backwards)
+
+    def _ends_line(self, tokens: np.ndarray) -> np.ndarray:
+        return (tokens == self.tokenizer.special.line_end) | (tokens == self.tokenizer.special.document_end)
+
+    def pose(self, rng: np.random.Generator, window: Window) -> Problem:
+        """The three objectives, as ranks and targets."""
+        recipe, length = self.recipe, len(window.tokens)
+        if recipe.objective == "clm":
+            return Problem(window, np.arange(length), np.flatnonzero(window.is_text))
+        count = max(1, recipe.n_targets * length // recipe.seq_len)
+        if recipe.spans:
+            starts = word_starts(window.tokens, self.tokenizer, window.backwards)
+            targets = choose_spans(rng, starts, window.is_text, count)
+        else:
+            targets = choose_tokens(rng, window.is_text, count)
+        if recipe.objective == "mlm":
+            return Problem(window, ranks_of(length, [], recipe.reuse_len), np.sort(targets))
+        # As in the authors' code, <sep> and <cls> take a place in the order. BERT's have always been context.
+        separators = np.flatnonzero(~window.is_text & (not self.framed))
+        order = rng.permutation(np.concatenate([targets, separators]))
+        return Problem(window, ranks_of(length, order, recipe.reuse_len), np.sort(targets))
+
+    def _run(self, rng: np.random.Generator, start: int, backwards: bool, fresh: bool) -> Problem:
+        """Consecutive targets with nothing after them, as in scoring a sentence or writing on from a prompt."""
+        length = self.recipe.seq_len
+        count = min(self.recipe.n_targets, length - 1 - self.framed)
+        first = 1 if rng.random() < 0.6 else int(rng.integers(1, length - self.framed - count + 1))
+        if first == 1 and not self.recipe.mem_len and not backwards:
+            line_ends = np.flatnonzero(self._ends_line(self.stream.read(start, _LINE_SEARCH)))
+            if len(line_ends) and (self.framed or rng.random() < 0.5):
+                start += int(rng.choice(line_ends)) + self.framed
+        targets = np.arange(first, first + count)
+        order = [targets, targets, targets[::-1], rng.permutation(targets)][rng.integers(4)]
+        ranks = ranks_of(length, order)
+        ranks[first + count :] = count + 1
+        return Problem(replace(self.window(start, backwards), fresh=fresh), ranks, targets)
+
+    def collate(self, problems: list[Problem]) -> Lesson:
+        windows, targets = [problem.window for problem in problems], [problem.targets for problem in problems]
+        segments = [window.segments for window in windows if window.segments is not None]
+        batch = Batch(
+            tokens=pad([window.tokens for window in windows]),
+            ranks=pad([problem.ranks for problem in problems]),
+            targets=(targets_BP := pad(targets)),
+            segments=pad(segments) if segments else None,
+            backwards=torch.tensor([window.backwards for window in windows]) if self.recipe.reversed_rows else None,
+            reuse_len=self.recipe.reuse_len or None,
+        )
+        answers = {"labels": batch.tokens.gather(1, targets_BP), "counted": filled(targets)}
+        answers["fresh"] = torch.tensor([window.fresh for window in windows])
+        return Lesson(batch, answers, weight=sum(map(len, targets)), n_tokens=batch.tokens.numel())

@@ -1,0 +1,1 @@
+"""Ready-made experiments, built on the public interface."""

@@ -1,0 +1,61 @@
+"""What pretraining and each task give to the one training loop."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from permlm.formats.model import Model
+from permlm.model.batch import Batch
+from permlm.model.memory import Memory
+from permlm.training.world import World
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Some rows of an update, with their answers."""
+
+    batch: Batch
+    answers: dict[str, Tensor]
+    weight: int  # how many terms its loss sums; an update takes the mean over all its lessons' terms
+    n_tokens: int
+
+    def to(self, device: torch.device) -> Self:
+        answers = {name: tensor.to(device) for name, tensor in self.answers.items()}
+        return replace(self, batch=self.batch.to(device), answers=answers)
+
+
+class Job(nn.Module, ABC):
+    """A module, so that DistributedDataParallel can wrap the whole way from a lesson to its loss."""
+
+    mem_len = 0
+    best_by: str | None = None  # keep the model with the highest such held-out result; None keeps the latest
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.parts = model, model.modules()
+
+    @abstractmethod
+    def lesson(self, step: int, rows: range) -> Lesson:
+        """A function of the seed, the step and the rows alone, so that any process can make any part of any update."""
+
+    @abstractmethod
+    def row_tokens(self, step: int) -> int:
+        """The most tokens that one row of this step puts through the network."""
+
+    @abstractmethod
+    def forward(self, lesson: Lesson, memory: Memory | None) -> tuple[Tensor, Memory | None]:
+        """The summed loss, and the memory for these rows' next step."""
+
+    @abstractmethod
+    def evaluate(self, world: World) -> dict[str, float]:
+        """Held-out results. All processes call this together, and all get the same answer."""
+
+    def baseline(self, world: World) -> dict[str, float]:
+        """Held-out results before the first step, if they mean anything."""
+        return {}
+
+    def adopt(self, results: dict[str, float]) -> None:
+        """Take into the model whatever was tuned along with these held-out results."""

@@ -1,0 +1,186 @@
+"""The one training loop: resume, then update, evaluate, log and save until the plan is done."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from permlm.console import Meter, say
+from permlm.formats.folder import write_model
+from permlm.training.checkpoints import Counters, newest_sound_checkpoint, read_checkpoint, write_checkpoint
+from permlm.training.devices import explaining_out_of_memory
+from permlm.training.job import Job
+from permlm.training.journal import Journal
+from permlm.training.learner import Learner
+from permlm.training.plan import Plan
+from permlm.training.world import World
+
+_SAVE_SECONDS = 60
+_SAVE_SHARE = 0.05  # the most of a run's time that default checkpoints take
+_LESS_MEMORY = "These help: a smaller --micro-batch, --recompute, --precision bf16, a shorter --seq-len or --mem-len"
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after its checkpoint was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
+
+
+def train(job: Job, plan: Plan, folder: Path, world: World) -> Counters:
+    """Train, or go on training, and leave the model in `folder`."""
+    with ExitStack() as stack:
+        stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        loop = _Loop(job, plan, folder, world)
+        stack.callback(loop.close)
+        if loop.progress >= 1:
+            say(f"{folder} is finished, at step {loop.counters.step:,}. More --steps, --epochs or --minutes extend it")
+        else:
+            loop.run()
+        return loop.counters
+
+
+def describe_results(results: dict[str, float]) -> str:
+    shown = {name: value for name, value in results.items() if not name.startswith("n_")}
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in shown.items())
+
+
+class _Loop:
+    def __init__(self, job: Job, plan: Plan, folder: Path, world: World) -> None:
+        self.job, self.plan, self.folder, self.world = job, plan, folder, world
+        self.learner, self.counters = Learner(job, plan, world), Counters()
+        if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
+            self.counters, tensors = read_checkpoint(checkpoint)
+            self.learner.restore(tensors)
+        self.journal = Journal(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
+        self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
+        if checkpoint:
+            world.first(self._publish)  # in case the run was killed between its checkpoint and its model
+
+    @property
+    def progress(self) -> float:
+        return self.plan.progress(self.counters.step, self.counters.seconds)
+
+    def run(self) -> None:
+        counters, plan = self.counters, self.plan
+        if counters.step:
+            say(f"Resuming {self.folder} from step {counters.step:,}")
+        elif before := self.job.baseline(self.world):
+            counters.before = before
+            say(f"Before training, held out: {describe_results(before)}")
+        self.job.train()
+        with _catching_signals() as caught, Meter("Training") as meter:
+            origin = time.perf_counter() - counters.seconds
+            while self.progress < 1:
+                earlier = self.progress
+                update = self.learner.learn(counters.step, plan.rate_factor(counters.step, counters.seconds))
+                # The first process keeps the time for all, so that all take the same turns.
+                clock = time.perf_counter() - origin if self.world.rank == 0 else 0.0
+                counters.seconds, n_signals = self.world.sum(clock, len(caught))
+                counters.step += 1
+                counters.n_tokens += update.n_tokens
+                counters.unlogged_loss += update.loss
+                counters.unlogged_steps += 1
+                meter.show(self._status(update.loss), self.progress)
+
+                results = self._evaluate() if self._evaluation_is_due(earlier) else {}
+                if results or counters.step % plan.log_every == 0:
+                    self._log(results)
+                if n_signals or self._save_is_due():
+                    self._save()
+                if n_signals and self.progress < 1:
+                    say(f"Saved and stopped at step {counters.step:,}. The same command resumes the run")
+                    raise Stopped(caught[0] if caught else signal.SIGTERM)
+
+    def _evaluation_is_due(self, earlier_progress: float) -> bool:
+        if self.plan.eval_every:
+            return self.progress >= 1 or self.counters.step % self.plan.eval_every == 0
+        # A short run is not worth evaluating often.
+        count = min(self.plan.n_evaluations, max(1, self.plan.steps // 10) if self.plan.steps else 1000)
+        return int(self.progress * count) > int(earlier_progress * count)
+
+    def _save_is_due(self) -> bool:
+        counters = self.counters
+        if self.progress >= 1 or (self.job.best_by and counters.best_step == counters.step):
+            return True
+        return counters.step % self.plan.save_every == 0 if self.plan.save_every else counters.seconds >= self.next_save
+
+    def _evaluate(self) -> dict[str, float]:
+        counters, key = self.counters, self.job.best_by
+        counters.latest = results = self.job.evaluate(self.world)
+        sign, key = (1, key) if key else (-1, "loss")
+        if not counters.best or sign * results[key] >= sign * counters.best[key]:
+            counters.best, counters.best_step = results, counters.step
+        say(f"Step {counters.step:,}, held out: {describe_results(results)}")
+        return results
+
+    def _log(self, results: dict[str, float]) -> None:
+        counters = self.counters
+        row = {"step": counters.step, "loss": counters.unlogged_loss / counters.unlogged_steps}
+        row |= {"n_tokens": counters.n_tokens, "seconds": round(counters.seconds, 3)}
+        counters.unlogged_loss, counters.unlogged_steps = 0.0, 0
+        if self.journal:
+            self.journal.write(row | {f"valid_{name}": value for name, value in results.items()})
+
+    def _save(self) -> None:
+        tensors = self.learner.state()
+
+        def write() -> float:
+            started = time.perf_counter()
+            write_checkpoint(self.folder, self.counters, tensors)
+            seconds = time.perf_counter() - started
+            self._publish()
+            return seconds
+
+        self.next_save = self.counters.seconds + max(_SAVE_SECONDS, 2 * self.world.first(write) / _SAVE_SHARE)
+
+    def _publish(self) -> None:
+        """Make the run's folder a model. With a best checkpoint to keep, later and worse ones leave it alone."""
+        counters, model = self.counters, self.job.model
+        if not self.job.best_by or counters.best_step in (0, counters.step):
+            self.job.adopt(counters.latest)
+            held_out = {f"valid_{name}": round(value, 4) for name, value in counters.latest.items()}
+            model.card["results"] = {"step": counters.step, "n_tokens": counters.n_tokens} | held_out
+            write_model(model, self.folder)
+        if self.journal and (self.progress >= 1 or counters.seconds >= self.next_drawing):
+            self.journal.draw(counters.before)
+            self.next_drawing = counters.seconds + _SAVE_SECONDS
+
+    def _status(self, loss: float) -> str:
+        counters = self.counters
+        left = timedelta(seconds=round(counters.seconds * (1 / self.progress - 1)))
+        speed = counters.n_tokens / counters.seconds
+        return f"step {counters.step:,}, loss {loss:.3f}, {speed:,.0f} tokens/s, {left} left"
+
+    def close(self) -> None:
+        self.job.eval()
+        self.learner.close()
+        if self.journal:
+            self.journal.close()
+
+
+@contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    """Note SIGTERM and Ctrl-C, so that the step can end and be saved. A second Ctrl-C stops at once."""
+    caught: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        # Under torchrun one Ctrl-C arrives twice: from the terminal, and from torchrun.
+        if number == signal.SIGINT and caught and not torch.distributed.is_initialized():
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

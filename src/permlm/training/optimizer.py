@@ -1,0 +1,84 @@
+"""Turning gradients into an update: parameter groups, loss scaling, clipping, and AdamW or Muon."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from permlm.formats.model import Model
+from permlm.training.muon import Muon
+from permlm.training.plan import Plan
+
+ADAMW_SHARE = 0.3  # of Muon's rate, for the weights that Muon leaves to AdamW
+MAX_GRADIENT_NORM = 1.0
+
+
+class Optimizer:
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self.parameters = dict(model.modules().named_parameters())
+        grouped = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            is_matrix = parameter.ndim == 2 and name.endswith(".weight")
+            by_muon = plan.optimizer == "muon" and is_matrix and name.startswith("network.layers.")
+            rate = plan.lr * plan.layer_decay ** _depth(name, model.network.config.n_layers)
+            if plan.optimizer == "muon" and not by_muon:
+                rate *= ADAMW_SHARE
+            grouped[by_muon, rate, plan.weight_decay * is_matrix].append(parameter)
+        groups: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
+        for (by_muon, rate, decay), members in grouped.items():
+            groups[by_muon].append({"params": members, "lr": rate, "peak": rate, "weight_decay": decay})
+        self.parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True),
+            *([Muon(groups[True])] if groups[True] else []),
+        ]
+        self.scaler = torch.amp.GradScaler(model.network.device.type, enabled=model.dtype == torch.float16)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, rate_factor: float) -> bool:
+        """Update the weights. If the gradient is not finite, leave them alone and return False."""
+        for part in self.parts:
+            self.scaler.unscale_(part)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM, foreach=True)
+        finite = bool(norm.isfinite())
+        for part in self.parts:
+            for group in part.param_groups:
+                group["lr"] = group["peak"] * rate_factor
+            if finite:
+                part.step()
+            part.zero_grad()
+        self.scaler.update()
+        # In fp16 an overflow only says that the loss scale was too high, until that scale has nowhere left to go.
+        return finite or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {
+            f"{name}/{key}": value
+            for name, parameter in self.parameters.items()
+            for part in self.parts
+            for key, value in part.state.get(parameter, {}).items()
+        }
+        if scaler := self.scaler.state_dict():
+            tensors["scaler"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        owners = {weight: part for part in self.parts for group in part.param_groups for weight in group["params"]}
+        for path, value in tensors.items():
+            if path != "scaler":
+                name, key = path.split("/")
+                parameter = self.parameters[name]
+                owners[parameter].state[parameter][key] = value.to(parameter.device, copy=True)
+            elif self.scaler.is_enabled():
+                scale, streak = value.tolist()
+                self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, "_growth_tracker": int(streak)})
+
+
+def _depth(name: str, n_layers: int) -> int:
+    """0 for heads and the top layer, counting down to the embeddings."""
+    if layer := re.match(r"network\.layers\.(\d+)\.", name):
+        return n_layers - 1 - int(layer[1])
+    return n_layers if name.startswith("network.embeddings.") else 0

@@ -1,0 +1,82 @@
+"""A run's training settings, with every default filled in."""
+
+import math
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from permlm.errors import PermlmError, require
+from permlm.settings import DURATIONS, TrainingOptions
+from permlm.storage import fields_of
+from permlm.text.decoding import TextFile
+
+Kind = TypeVar("Kind", bound=TrainingOptions)
+
+
+def read_options(kind: type[Kind], given: dict[str, Any]) -> Kind:
+    """The settings of the TOML file, if there is one, under those that were given directly."""
+    options = kind.of(given)
+    if options.config is None:
+        return options
+    try:
+        table = tomllib.loads("\n".join(TextFile(Path(options.config)).lines()))
+    except tomllib.TOMLDecodeError as error:
+        raise PermlmError(f"{options.config} is not valid TOML: {error}") from error
+    with fields_of(Path(options.config)):
+        stored = kind.of({key.replace("-", "_"): value for key, value in table.items()}).given()
+    if any(name in options.given() for name in DURATIONS):
+        stored = {name: value for name, value in stored.items() if name not in DURATIONS}
+    return kind.of(stored | options.given())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    batch_size: int
+    optimizer: Literal["adamw", "muon"]
+    lr: float
+    warmup: float  # the share of the run over which the rate rises
+    cooldown: float  # the share, at the end, over which it falls to zero
+    weight_decay: float
+    adam_beta2: float = 0.999
+    layer_decay: float = 1.0
+    seed: int = 0
+
+    # These may change when a run is resumed.
+    steps: int | None = None
+    minutes: float | None = None
+    micro_batch: int | None = None
+    save_every: int | None = None
+    log_every: int = 10
+    eval_every: int | None = None
+    n_evaluations: int = 10  # spread over the run, unless `eval_every` is given
+    recompute: bool = False
+    compile: bool = False
+    tensorboard: bool = False
+
+    @classmethod
+    def of(cls, options: TrainingOptions, defaults: dict[str, Any], steps_per_epoch: float) -> Self:
+        given = options.given()
+        if any(name in given for name in DURATIONS):
+            defaults = {name: value for name, value in defaults.items() if name not in DURATIONS}
+        values = defaults | given
+        if "epochs" in values:
+            values["steps"] = math.ceil(values["epochs"] * steps_per_epoch)
+        plan = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+        require(plan.steps or plan.minutes, "give --steps, --epochs or --minutes")
+        return plan
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that a resumed run must keep."""
+        names = ("batch_size", "optimizer", "lr", "warmup", "weight_decay", "layer_decay", "seed")
+        return {name: getattr(self, name) for name in names}
+
+    def progress(self, step: float, seconds: float) -> float:
+        """From 0 to 1, by whichever limit is nearer."""
+        return min(1.0, max(step / (self.steps or math.inf), seconds / 60 / (self.minutes or math.inf)))
+
+    def rate_factor(self, step: int, seconds: float) -> float:
+        """The share of the peak rate for the update that follows `step` finished ones."""
+        progress = self.progress(step + 0.5, seconds)
+        rise = progress / self.warmup if self.warmup else 1.0
+        return min(1.0, rise, (1 - progress) / min(self.cooldown, 1 - self.warmup + 1e-9))

@@ -1,0 +1,96 @@
+"""A run's folder: who may write to it, and which settings it is bound to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from permlm.errors import PermlmError, require
+from permlm.formats.folder import MODEL_FILE
+from permlm.settings import flag
+from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
+from permlm.training.checkpoints import saved_steps
+from permlm.training.world import World
+
+RUN_FILE = "run.json"
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+_MADE_BEFORE_TRAINING = ("data", "valid", "metrics.jsonl", "checkpoints", RUN_FILE, _LOCK)
+
+
+class Run:
+    def __init__(self, folder: Path, command: str) -> None:
+        self.folder, self.command = folder, command
+
+    @property
+    def started(self) -> bool:
+        return bool(saved_steps(self.folder)) or (self.folder / MODEL_FILE).exists()
+
+    def bind(self, identity: dict[str, Any]) -> None:
+        """Record settings and fingerprints; once the run has a checkpoint, refuse any that differ."""
+        header = self._header()
+        for name, value in identity.items() if self.started else []:
+            before = header["identity"].get(name)
+            if before != value:
+                change = f"its {name} has changed" if name in ("data", "held-out data", "tokenizer", "network") else ""
+                raise PermlmError(
+                    f"cannot resume {self.folder}: {change or f'{flag(name)} was {before}, and is now {value}'}. "
+                    "Use the earlier settings and files, or another --out"
+                )
+        if not self.started:
+            write_json(self.folder / RUN_FILE, header | {"identity": header["identity"] | identity})
+
+    def _header(self) -> dict[str, Any]:
+        path = self.folder / RUN_FILE
+        if not path.exists():
+            return {"format_version": FORMAT_VERSION, "command": self.command, "identity": {}}
+        header = read_versioned(path, FORMAT_VERSION)
+        with fields_of(path):
+            command, header["identity"] = header["command"], dict(header["identity"])
+        require(command == self.command, f"{self.folder} holds a run of 'permlm {command}'; choose another --out")
+        return header
+
+    def _claim(self, lock: filelock.BaseFileLock) -> bool:
+        """Take the folder, and say whether it had to be made."""
+        folder = self.folder
+        entries = list(folder.iterdir()) if folder.is_dir() else []
+        only_ours = entries and all(path.name in (_LOCK, f".{RUN_FILE}{PARTIAL}") for path in entries)
+        if not (folder / RUN_FILE).exists() and not only_ours:
+            require_unused(folder)
+        self._header()
+        is_new = not folder.exists()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise PermlmError(f"another run is using {folder}; wait for it, or choose another --out") from error
+        except OSError as error:
+            raise PermlmError(f"cannot write {folder}: {error.strerror}") from error
+        self.bind({})
+        require(
+            saved_steps(folder) or not self.started,
+            f"{folder} has a model but no checkpoint to resume from; use it as the MODEL of a run with a new --out",
+        )
+        return is_new
+
+
+@contextmanager
+def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
+    """Hold the folder for this run. If it is refused before it has trained, it leaves nothing behind."""
+    run, lock = Run(folder, command), filelock.FileLock(folder / _LOCK)
+    try:
+        is_new = world.first(lambda: run._claim(lock))
+        try:
+            yield run
+        except PermlmError:
+            if world.rank == 0 and not run.started and not (folder / "metrics.jsonl").exists():
+                lock.release()
+                for name in _MADE_BEFORE_TRAINING:
+                    remove(folder / name)
+                if is_new and not any(folder.iterdir()):
+                    folder.rmdir()
+            raise
+    finally:
+        lock.release()

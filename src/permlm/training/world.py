@@ -1,0 +1,83 @@
+"""The processes of one run. torchrun starts them; without it there is one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from permlm.errors import PermlmError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # gloo, for numbers and objects on the host
+
+    def share(self, count: int) -> range:
+        """This process's part of `count` items."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        total = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(total, group=self.host_group)
+        return total.tolist()
+
+    def gather(self, part: T) -> list[T]:
+        """Every process's part, in the order of their ranks."""
+        parts = [part] * self.size
+        if self.size > 1:
+            dist.all_gather_object(parts, part, group=self.host_group)
+        return parts
+
+    def collect(self, part: T) -> list[T]:
+        """As `gather`, for large parts: only the first process gets them, and the others an empty list."""
+        parts = [part] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(part, parts or None, dst=0, group=self.host_group)
+        return parts
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Do `work` in the first process while the others wait. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except PermlmError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0, group=self.host_group)
+        if isinstance(outcome[0], PermlmError):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextmanager
+def join_world(device: torch.device) -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield World()
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    try:
+        # Preparing a large corpus can keep the others waiting for days.
+        yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=timedelta(days=14)))
+    finally:
+        if ours:
+            dist.destroy_process_group()
