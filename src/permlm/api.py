@@ -1,7 +1,7 @@
 """The public interface: strings in, answers out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,19 @@ from permlm.model.network import NO_HEAD, Network
 from permlm.pretraining import prepare as preparing
 from permlm.pretraining import pretrain as pretraining
 from permlm.pretraining.evaluate import evaluate_text
-from permlm.settings import EvaluateOptions, LoadOptions, PrepareOptions, PretrainOptions, require_known
+from permlm.settings import (
+    EvaluateOptions,
+    FinetuneOptions,
+    LoadOptions,
+    PrepareOptions,
+    PretrainOptions,
+    TaskName,
+    require_known,
+)
 from permlm.storage import require_unused, staged
+from permlm.tasks import finetune as finetuning
+from permlm.tasks.catalogue import evaluate_task, task_of
+from permlm.tasks.task import Prediction
 from permlm.text.tokenizer import Tokenizer, checked_ids, whole_numbers
 from permlm.training.devices import find_device, place
 from permlm.training.plan import read_options
@@ -48,7 +59,9 @@ class LanguageModel:
     def __repr__(self) -> str:
         config, head = self.network.config, self._model.head
         purpose = head.config.task if head else self._model.pretraining.objective if config.lm_head else "encoder"
-        return f"<permlm {purpose} model: {config.n_layers} layers of width {config.width}, {config.vocab_size:,} tokens>"
+        return (
+            f"<permlm {purpose} model: {config.n_layers} layers of width {config.width}, {config.vocab_size:,} tokens>"
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -152,9 +165,17 @@ class LanguageModel:
         """One vector for each token, with its text's index and its characters."""
         return embed_tokens(self._model, _listed(texts))
 
+    def predict(self, texts: Any) -> Prediction | list[Prediction]:
+        """A fine-tuned model's prediction for each input: a string, a pair of strings, or a dict of fields."""
+        task, single = task_of(self._model), isinstance(texts, str | Mapping)
+        predictions = task.predict([task.example(value) for value in ([texts] if single else _listed(texts))])
+        task.announce_cuts()
+        return predictions[0] if single else predictions
+
     def evaluate(self, data: PathLike | Iterable[PathLike], **options: Any) -> dict[str, float]:
         """Loss and perplexity on a corpus; for a fine-tuned model, its task's metrics on labelled data."""
-        return evaluate_text(self._model, _paths(data), EvaluateOptions.of(options))
+        evaluate = evaluate_text if self._model.head is None else evaluate_task
+        return evaluate(self._model, _paths(data), EvaluateOptions.of(options))
 
     def save(self, path: PathLike) -> None:
         """Write a permlm folder, in a new or empty place."""
@@ -172,7 +193,9 @@ class LanguageModel:
             self._model.modules().to(device)
 
 
-def load(model: PathLike, *, device: str = "auto", precision: str = "fp32", revision: str | None = None) -> LanguageModel:
+def load(
+    model: PathLike, *, device: str = "auto", precision: str = "fp32", revision: str | None = None
+) -> LanguageModel:
     """Open a permlm or transformers folder, a Hugging Face name, or the authors' TensorFlow folder or zip."""
     options = LoadOptions.of({"device": device, "precision": precision, "revision": revision})
     find_device(options.device)
@@ -189,8 +212,18 @@ def pretrain(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: An
     return LanguageModel(pretraining.pretrain(_paths(corpus), Path(out), read_options(PretrainOptions, options)))
 
 
+def finetune(model: PathLike | None, data: PathLike, task: TaskName, out: PathLike, **options: Any) -> LanguageModel:
+    """Fine-tune in the folder `out`, and give the best checkpoint. With no model, `size` trains one from nothing."""
+    name = None if model is None else os.fspath(model)
+    return LanguageModel(
+        finetuning.finetune(name, os.fspath(data), task, Path(out), read_options(FinetuneOptions, options))
+    )
+
+
 def _listed(one_or_many: Any) -> list[Any]:
-    return list(one_or_many) if isinstance(one_or_many, Iterable) and not isinstance(one_or_many, str) else [one_or_many]
+    return (
+        list(one_or_many) if isinstance(one_or_many, Iterable) and not isinstance(one_or_many, str) else [one_or_many]
+    )
 
 
 def _paths(one_or_many: PathLike | Iterable[PathLike]) -> list[str]:

@@ -20,6 +20,16 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
+def report(action: str, noun: str, cases: list[str]) -> None:
+    """Nothing is dropped or repaired without a count and an example."""
+    if cases:
+        say(
+            f"{action} 1 {noun}: {cases[0]}"
+            if len(cases) == 1
+            else f"{action} {len(cases):,} {noun}s, such as {cases[0]}"
+        )
+
+
 def excerpt(text: object, limit: int = 60) -> str:
     """Quote the start of a user's text in a message."""
     text = str(text)

@@ -253,6 +253,8 @@ class FinetuneOptions(TrainingOptions, DataOptions, VocabularyOptions):
     """Train a new network of this size, in place of a MODEL."""
     summary: Literal["last", "first", "mean", "attention"] | None = None
     """How a text's states become one vector. Default: the state of its <cls> token."""
+    span_head: Literal["xlnet", "bert"] | None = None
+    """For qa: XLNet's head (the default), or BERT's, whose end ignores the start."""
     truncate: bool | None = None
     """Cut texts to one window, and report how much was cut. Default: read them whole."""
     layer_decay: float | None = None

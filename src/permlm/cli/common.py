@@ -19,7 +19,9 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Flags = Annotated[T | None, Parameter(name="*")]  # one flag for each field of an Options class
 Model = Annotated[str, Parameter(help="A permlm or transformers folder, a Hugging Face name, or a TensorFlow release.")]
-Text = Annotated[str, Parameter(allow_leading_hyphen=True, help="The text, or - for one text a line of standard input.")]
+Text = Annotated[
+    str, Parameter(allow_leading_hyphen=True, help="The text, or - for one text a line of standard input.")
+]
 Input = Annotated[str, Parameter(allow_leading_hyphen=True, help="A file, or - for standard input.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object a line.")]
 Encoding = Annotated[str | None, Parameter(help="Of the input. Default: UTF-8, or the best guess.")]

@@ -2,15 +2,17 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 from cyclopts import App, CycloptsError, Parameter
 
 import permlm
 from permlm.cli import train, use
 from permlm.console import printable
-from permlm.errors import PermlmError
+from permlm.errors import PermlmError, require
 
 _USER_ERROR = 2
 
@@ -31,10 +33,23 @@ def build_app() -> App:
     return app
 
 
+def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
+    """cyclopts would round `--steps 2.5` to 2 without a word."""
+    _, apps, rest = app.parse_commands(list(arguments))
+    if apps[-1].default_command is None:
+        return
+    whole = {name for x in apps[-1].assemble_argument_collection() if x.hint in (int, int | None) for name in x.names}
+    for name, value in pairwise(part for token in rest for part in token.split("=", 1)):
+        if name in whole and (fraction := re.fullmatch(r"-?\d*\.\d+(e-\d+)?|-?\d+e-\d+|inf|nan", value)):
+            require(float(fraction[0]).is_integer(), f"{name} must be a whole number, not {value}")
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
     try:
-        build_app()(list(arguments), exit_on_error=False, print_error=False)
+        app = build_app()
+        _refuse_fractions(app, arguments)
+        app(list(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except (PermlmError, CycloptsError) as error:
         print(f"permlm: error: {printable(str(error))}", file=sys.stderr)

@@ -7,9 +7,11 @@ from cyclopts import Parameter
 
 import permlm
 from permlm.cli.common import Flags, given, print_columns
-from permlm.settings import LoadOptions, PrepareOptions, PretrainOptions
+from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions, TaskName
 
-Corpus = Annotated[list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")]
+Corpus = Annotated[
+    list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")
+]
 RunFolder = Annotated[Path, Parameter(help="The run's folder, which becomes a MODEL. The same command resumes it.")]
 
 
@@ -53,4 +55,21 @@ def pretrain(corpus: Corpus, /, *, out: RunFolder, options: Flags[PretrainOption
     permlm.pretrain(corpus, out, **given(options))
 
 
-COMMANDS = [demo, prepare, pretrain]
+def finetune(
+    model: Annotated[str, Parameter(help="The model to start from. With --size, leave it out.")],
+    data: Annotated[str | None, Parameter(help="A table, CoNLL, SQuAD or JSON Lines file, or RACE's folder.")] = None,
+    /,
+    *,
+    task: Annotated[TaskName, Parameter(help="What to learn.")],
+    out: RunFolder,
+    options: Flags[FinetuneOptions] = None,
+) -> None:
+    """Fine-tune a model to classify, regress, tag, answer questions or choose among options.
+
+    Example: permlm finetune run reviews.csv --task classify --out classifier
+    """
+    name, data = (None, model) if data is None else (model, data)
+    permlm.finetune(name, data, task, out, **given(options))
+
+
+COMMANDS = [demo, prepare, pretrain, finetune]

@@ -23,8 +23,8 @@ from permlm.cli.common import (
     texts_of,
 )
 from permlm.console import printable, say
-from permlm.errors import PermlmError
-from permlm.settings import EvaluateOptions, LoadOptions
+from permlm.errors import PermlmError, require
+from permlm.settings import DataOptions, EvaluateOptions, LoadOptions
 
 
 def evaluate(
@@ -46,6 +46,46 @@ def evaluate(
         return
     for name, value in results.items():
         print_columns(name, value if isinstance(value, int) else f"{value:.4f}")
+
+
+def predict(
+    model: Model,
+    input: Input,
+    /,
+    *,
+    out: Path | None = None,
+    json: Json = False,
+    reading: Flags[DataOptions] = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Predict with a fine-tuned model, for each line of a text or each row of a table.
+
+    Example: permlm predict classifier reviews.csv --out predictions.csv
+
+    Args:
+        out: A new CSV file, for the predictions beside the input's columns.
+    """
+    from permlm.storage import require_unused
+    from permlm.tasks.catalogue import predict_file
+    from permlm.tasks.sheet import write_predictions
+
+    if out:
+        require(
+            out.suffix.lower() in (".csv", ".tsv"), f"--out {out} must end in .csv or .tsv; for JSON Lines, use --json"
+        )
+        require_unused(out)
+    rows = predict_file(open_model(model, options)._model, input, reading or DataOptions())
+    if out:
+        say(f"Wrote {write_predictions(out, ((example.fields, found) for example, found in rows)):,} row(s) to {out}")
+        return
+    for example, prediction in rows:
+        if json:
+            print_json({f"input_{k}" if k in prediction else k: v for k, v in example.fields.items()} | prediction)
+            continue
+        answer = next(iter(prediction.values()))
+        if isinstance(answer, list):
+            answer = "; ".join("{label} {start}-{end} {text}".format(**span) for span in answer)
+        print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, example.summary)
 
 
 def fill(
@@ -125,7 +165,9 @@ def score(
         if json:
             print_json(row.fields | {k: v for k, v in asdict(result).items() if k != "tokens" or per_token})
             continue
-        print_columns(f"{result.log_prob:.3f}", "-" if result.perplexity is None else f"{result.perplexity:.2f}", row.text)
+        print_columns(
+            f"{result.log_prob:.3f}", "-" if result.perplexity is None else f"{result.perplexity:.2f}", row.text
+        )
         for token in result.tokens or []:
             print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
     say(totals.describe(method))
@@ -237,4 +279,4 @@ def export(
     say(f"Wrote {out}")
 
 
-COMMANDS = [evaluate, fill, score, generate, embed, export]
+COMMANDS = [evaluate, predict, fill, score, generate, embed, export]

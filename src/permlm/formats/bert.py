@@ -70,7 +70,10 @@ class Bert(Family):
 
     def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
         if head and head.task == "qa":
-            require(not head.end_given_start, f"its {self.class_prefix} has no head whose end depends on the start")
+            require(
+                not head.end_given_start,
+                f"its {self.class_prefix} has no head whose end depends on the start (train with --span-head bert)",
+            )
         elif head and head.task != "tag":
             require(head.summary == "first", f"its {self.class_prefix} has no '{head.summary}' summary, only 'first'")
         settings = {theirs: getattr(config, ours) for ours, theirs in self.keys.items()}
@@ -93,7 +96,11 @@ class Roberta(Bert):
     lm_class = "RobertaForMaskedLM"
     body = "roberta"
     output_matrix = "lm_head.decoder.weight"
-    lm_names: ClassVar = {"head.bias": "lm_head.bias", "head.transform": "lm_head.dense", "head.norm": "lm_head.layer_norm"}
+    lm_names: ClassVar = {
+        "head.bias": "lm_head.bias",
+        "head.transform": "lm_head.dense",
+        "head.norm": "lm_head.layer_norm",
+    }
 
     def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         # Its language-model head always uses GELU, whatever the layers use.
@@ -135,8 +142,17 @@ class DistilBert(Bert):
         "layers.{}.contract": "transformer.layer.{}.ffn.lin2",
         "layers.{}.output_norm": "transformer.layer.{}.output_layer_norm",
     }
-    lm_names: ClassVar = {"head.bias": "vocab_projector.bias", "head.transform": "vocab_transform", "head.norm": "vocab_layer_norm"}
-    keys: ClassVar = Bert.keys | {"n_layers": "n_layers", "width": "dim", "n_heads": "n_heads", "ff_width": "hidden_dim"}
+    lm_names: ClassVar = {
+        "head.bias": "vocab_projector.bias",
+        "head.transform": "vocab_transform",
+        "head.norm": "vocab_layer_norm",
+    }
+    keys: ClassVar = Bert.keys | {
+        "n_layers": "n_layers",
+        "width": "dim",
+        "n_heads": "n_heads",
+        "ff_width": "hidden_dim",
+    }
     activation_key: ClassVar = "activation"
     dropout_keys: ClassVar = ("dropout", "attention_dropout")
 

@@ -1,9 +1,9 @@
 """Our model folder.
 
-    permlm.json             version, network, pretraining, task head, and the run's settings and results
-    model.safetensors       float32 weights
-    permlm_tokenizer.json   with spiece.model or tokenizer.json
-    README.md               a model card
+permlm.json             version, network, pretraining, task head, and the run's settings and results
+model.safetensors       float32 weights
+permlm_tokenizer.json   with spiece.model or tokenizer.json
+README.md               a model card
 """
 
 from dataclasses import asdict
@@ -37,7 +37,9 @@ def describe(model: Model) -> dict[str, Any]:
 def described(description: dict[str, Any], tokenizer: Tokenizer) -> Model:
     """The skeleton of the model that `describe` was given."""
     head = None if description["head"] is None else HeadConfig(**description["head"])
-    model = skeleton(NetworkConfig(**description["network"]), tokenizer, Pretraining(**description["pretraining"]), head)
+    model = skeleton(
+        NetworkConfig(**description["network"]), tokenizer, Pretraining(**description["pretraining"]), head
+    )
     model.card = description["card"]
     return model
 

@@ -14,9 +14,12 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 from permlm.errors import PermlmError, require
 from permlm.formats.files import Folder
+from permlm.formats.model import Model
+from permlm.model.heads import HeadConfig
 from permlm.storage import fields_of, read_bytes, read_json, write_json
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.normalise import Rules
+from permlm.text.scripts import UNSPACED_CHARACTER, WORD_CHARACTER
 from permlm.text.spiece import SPACE, Piece, SentencePieceTokenizer
 from permlm.text.tokenizer import XLNET_SPECIALS, Tokenizer
 
@@ -77,23 +80,26 @@ def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     return SentencePieceTokenizer(proto.SerializeToString(), rules, path)
 
 
-def write_foreign_tokenizer(tokenizer: Tokenizer, folder: Path, max_length: int | None, segments: bool) -> None:
+def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     """tokenizer.json with its configuration, for AutoTokenizer and for the tokenizers library alone."""
-    special, name = tokenizer.special, tokenizer.piece
+    tokenizer, config = model.tokenizer, model.network.config
+    special, name, segments = tokenizer.special, tokenizer.piece, config.relative or config.n_segments > 1
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
-        "padding_side": "left" if special.layout == "xlnet" and max_length is None else "right",
+        "padding_side": "left" if config.relative and special.layout == "xlnet" else "right",
     }
     settings |= {f"{role}_token": name(getattr(special, role)) for role in ("cls", "sep", "pad", "mask")}
     settings |= {} if special.unknown is None else {"unk_token": name(special.unknown)}
-    settings |= {"model_max_length": max_length} if max_length else {}
+    settings |= {} if config.relative else {"model_max_length": config.max_positions}
     if isinstance(tokenizer, SentencePieceTokenizer):
         backend = _from_sentencepiece(tokenizer)
         (folder / tokenizer.file_name).write_bytes(tokenizer.serialised())
         settings["permlm_rules"] = tokenizer.settings()["rules"]
     else:
         backend = tokenizers.Tokenizer.from_buffer(tokenizer.serialised())
+    if model.head is not None and tokenizer.spaces == "pieces":
+        _keep_units_apart(backend, model.head.config)
     cls, sep = name(special.cls), name(special.sep)
     single, pair = {
         "xlnet": (f"$A:0 {sep}:0 {cls}:2", f"$A:0 {sep}:0 $B:1 {sep}:1 {cls}:2"),
@@ -105,6 +111,20 @@ def write_foreign_tokenizer(tokenizer: Tokenizer, folder: Path, max_length: int 
         backend.post_processor = tokenizers.processors.TemplateProcessing(single, pair, named)
     (folder / "tokenizer.json").write_text(json.dumps(json.loads(backend.to_str())), encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def _keep_units_apart(backend: tokenizers.Tokenizer, head: HeadConfig) -> None:
+    """Make the tokenizer split text as the task's training did."""
+    if head.task == "tag":  # it is given one word at a time, and only those of spaced scripts start with a space
+        spaced = [
+            normalizers.Strip(),
+            normalizers.Prepend(" "),
+            normalizers.Replace(Regex(f"^ (?!{WORD_CHARACTER})"), ""),
+        ]
+        backend.normalizer = normalizers.Sequence([*filter(None, [backend.normalizer]), *spaced])
+    elif head.settings.get("characters_apart"):
+        apart = pre_tokenizers.Split(Regex(f"{SPACE}?{UNSPACED_CHARACTER}"), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, apart])
 
 
 def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from permlm.console import say
 from permlm.errors import import_extra, require
+from permlm.formats.foreign_tokenizers import write_foreign_tokenizer
 from permlm.formats.model import Model
-from permlm.formats.transformers import write_tokenizer_of
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
 from permlm.storage import write_json
@@ -48,7 +48,9 @@ class _Graph(nn.Module):
             return *outputs, self.head.no_answer_logit(states_BTD, start_BT, (input_ids == self.cls).long().argmax(1))
         if self.head is None:
             return (states_BTD,)
-        return states_BTD, self.head(states_BTD, real_BT) if isinstance(self.head, SequenceHead) else self.head(states_BTD)
+        return states_BTD, self.head(states_BTD, real_BT) if isinstance(self.head, SequenceHead) else self.head(
+            states_BTD
+        )
 
 
 def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> None:
@@ -87,7 +89,7 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
             worst = float(np.max([worst, np.abs(theirs - ours.cpu().numpy()).max()]))
     require(worst <= _TOLERANCE, f"onnxruntime's results differ from ours by {worst:.2g}, so nothing was written")
     say(f"Checked against onnxruntime: the largest difference is {worst:.1g}")
-    write_tokenizer_of(model, folder)
+    write_foreign_tokenizer(model, folder)
     if model.head is not None:
         write_json(folder / "task.json", {"format_version": FORMAT_VERSION} | asdict(model.head.config))
 
@@ -100,6 +102,8 @@ def _inputs(model: Model, rows: int, length: int) -> dict[str, Tensor]:
     inputs = {
         "input_ids": torch.randint(config.vocab_size, (rows, length), generator=generator),
         "attention_mask": mask,
-        "token_type_ids": torch.randint(3 if config.relative else max(1, config.n_segments), mask.shape, generator=generator),
+        "token_type_ids": torch.randint(
+            3 if config.relative else max(1, config.n_segments), mask.shape, generator=generator
+        ),
     }
     return inputs | ({"answer_mask": mask.clone()} if isinstance(model.head, SpanHead) else {})

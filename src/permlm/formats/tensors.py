@@ -29,7 +29,9 @@ def _read_pickled(path: Path) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        raise PermlmError(f"{path} is corrupt, or holds objects that would run code; permlm reads only tensors") from error
+        raise PermlmError(
+            f"{path} is corrupt, or holds objects that would run code; permlm reads only tensors"
+        ) from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
     require(isinstance(content, dict), f"{path} does not hold named tensors")

@@ -24,7 +24,12 @@ from permlm.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1  # of what we add to config.json, under "permlm"
 _FAMILIES = {family.model_type: family for family in (XLNet(), Bert(), Roberta(), DistilBert())}
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _CLASSES = {
     "classify": "ForSequenceClassification",
     "regress": "ForSequenceClassification",
@@ -75,7 +80,9 @@ def read_transformers(files: Folder) -> Model:
         layer = re.search(r"\.layer\.(\d+)\.", name)
         require(not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says")
         untied = name == family.output_matrix and not torch.equal(tensor, weights["network.embeddings.tokens.weight"])
-        require(not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported")
+        require(
+            not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported"
+        )
     return fill_weights(model, weights, source)
 
 
@@ -95,7 +102,10 @@ def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor
     for name, tensor in found.items():
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         if name.startswith("qa_outputs.") and len(tensor) == 2:
-            tensors |= {name.replace(".", ".start."): tensor[:1].clone(), name.replace(".", ".end."): tensor[1:].clone()}
+            tensors |= {
+                name.replace(".", ".start."): tensor[:1].clone(),
+                name.replace(".", ".end."): tensor[1:].clone(),
+            }
         tensors[f"{family.body}.{name}" if bare else name] = tensor
     return path, tensors
 
@@ -112,7 +122,9 @@ def _foreign_pretraining(config: NetworkConfig, settings: dict[str, Any]) -> Pre
     return Pretraining("mlm", seq_len=config.max_positions)
 
 
-def _read_head(family: Family, architecture: str, settings: dict[str, Any], tensors: dict[str, Tensor]) -> HeadConfig | None:
+def _read_head(
+    family: Family, architecture: str, settings: dict[str, Any], tensors: dict[str, Tensor]
+) -> HeadConfig | None:
     task: Any = next((task for task, ending in _CLASSES.items() if ending in architecture), None)
     if task is None:
         return None
@@ -150,9 +162,12 @@ def write_transformers(model: Model, folder: Path) -> None:
     settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
 
+    weights = {name: weight.detach() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
+    if head and head.task == "regress":
+        weights["task.output.weight"] = weights["task.output.weight"] * head.scale
+        weights["task.output.bias"] = weights["task.output.bias"] * head.scale + head.offset
     tensors = {
-        family.their_name(name, head): family.to_theirs(name, weight.detach(), config)
-        for name, weight in model.modules().named_parameters(remove_duplicate=False)
+        family.their_name(name, head): family.to_theirs(name, weight, config) for name, weight in weights.items()
     }
     tensors = {name: tensor.clone() if name.endswith("_bias") else tensor for name, tensor in tensors.items()}
     for part in ("weight", "bias") if "qa_outputs.start.weight" in tensors else ():
@@ -161,12 +176,6 @@ def write_transformers(model: Model, folder: Path) -> None:
         tensors["transformer.mask_emb"] = torch.zeros(1, 1, config.width)  # unused, but transformers expects it
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", settings)
-    write_tokenizer_of(model, folder)
+    write_foreign_tokenizer(model, folder)
     if model.pretraining.objective == "clm" and head is None:
         say("transformers has no left-to-right head for this network: use the export as an encoder")
-
-
-def write_tokenizer_of(model: Model, folder: Path) -> None:
-    config = model.network.config
-    max_length = None if config.relative else config.max_positions
-    write_foreign_tokenizer(model.tokenizer, folder, max_length, segments=config.relative or config.n_segments > 1)

@@ -80,7 +80,9 @@ class Filler:
         gaps, n_gaps = Gaps(template, self.model.tokenizer), len(template.lengths)
         require(candidates, "the list of candidates is empty")
         for fills in candidates:
-            require(len(fills) == n_gaps, f"the text has {n_gaps} gap(s), but the candidate {list(fills)} has {len(fills)}")
+            require(
+                len(fills) == n_gaps, f"the text has {n_gaps} gap(s), but the candidate {list(fills)} has {len(fills)}"
+            )
         distinct = list(dict.fromkeys(map(tuple, candidates)))
         encoded = [[gaps.encoded(gap, fill) for gap, fill in enumerate(fills)] for fills in distinct]
         found = [Filling("", list(fills), 0.0, [], []) for fills in distinct]
@@ -89,7 +91,10 @@ class Filler:
             totals = np.zeros(len(questions))
             for index, _, log_probs in answer(self.model, enumerate(questions)):
                 totals[index] += log_probs.sum()
-            parts = [Filling("", [], total, q.ids.tolist(), q.order.tolist()) for q, total in zip(questions, totals.tolist(), strict=True)]
+            parts = [
+                Filling("", [], total, q.ids.tolist(), q.order.tolist())
+                for q, total in zip(questions, totals.tolist(), strict=True)
+            ]
             found = list(map(_joined, found, parts))
         return _with_texts(sorted(found, key=self._cost), template)
 

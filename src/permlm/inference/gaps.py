@@ -36,7 +36,9 @@ class Template:
         for found in _GAP_LIKE.finditer(text):
             gap = _GAP.match(found[0])
             if gap is None:
-                raise PermlmError(f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}")
+                raise PermlmError(
+                    f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}"
+                )
             shortest = int(gap[1] or 1)
             longest = int(gap[2] or shortest)
             require(

@@ -53,7 +53,9 @@ class Generator:
         require(self.model.network.config.lm_head, NO_HEAD)
         needs_both_sides = self.suffix or self.reencode_every
         causal = self.model.pretraining.objective == "clm"
-        require(not (causal and needs_both_sides), "a clm model reads left to right only: no --suffix or --reencode-every")
+        require(
+            not (causal and needs_both_sides), "a clm model reads left to right only: no --suffix or --reencode-every"
+        )
 
     def __call__(self, prompts: Sequence[str]) -> list[str]:
         texts = []
@@ -105,7 +107,9 @@ class Generator:
                 canvases = [self._canvas(row, count, ahead, after, reencode=step % every == 0) for row in live]
                 steps = begin(model, canvases, self._memory(live))
             for turn in range(count):
-                log_probs_BV = steps.log_probs.masked_fill(~(may_end_V if step >= self.min_tokens else ordinary_V), -math.inf)
+                log_probs_BV = steps.log_probs.masked_fill(
+                    ~(may_end_V if step >= self.min_tokens else ordinary_V), -math.inf
+                )
                 chosen = [
                     special.pad if row.done else self.sampling.choose(log_probs_V, row.tokens, row.rng)
                     for row, log_probs_V in zip(live, log_probs_BV, strict=True)
@@ -131,7 +135,9 @@ class Generator:
             return closing(model) if model.pretraining.objective == "mlm" else []
         ids = model.tokenizer.tokenize(check_text(self.suffix, "the suffix"), continues=True).ids
         if len(ids) > (room := window_of(model) // 4):
-            say(f"The suffix is longer than a quarter of the model's window, so only its first {room} tokens guide the text")
+            say(
+                f"The suffix is longer than a quarter of the model's window, so only its first {room} tokens guide the text"
+            )
         return ids[:room] + closing(model)
 
     def _canvas(self, row: _Row, count: int, ahead: int, after: list[int], reencode: bool) -> Canvas:

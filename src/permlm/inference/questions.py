@@ -125,4 +125,6 @@ def as_reversed(batch: Batch) -> Batch:
     """One unpadded row, read from the right. Its distances stay true, and its memory lies to its right."""
     assert batch.ranks is not None and batch.targets is not None
     targets = batch.tokens.shape[1] - 1 - batch.targets
-    return replace(batch, tokens=batch.tokens.flip(1), ranks=batch.ranks.flip(1), targets=targets, backwards=torch.tensor([True]))
+    return replace(
+        batch, tokens=batch.tokens.flip(1), ranks=batch.ranks.flip(1), targets=targets, backwards=torch.tensor([True])
+    )

@@ -61,7 +61,9 @@ class Totals:
 
     def describe(self, method: Method) -> str:
         kind, perplexity = "pseudo-" * (method == "pseudo"), perplexity_of(self.log_prob, self.n_tokens)
-        totals = f"{self.n_texts:,} text(s), {self.n_tokens:,} tokens: {kind}log-likelihood {self.log_prob:.3f} ({method})"
+        totals = (
+            f"{self.n_texts:,} text(s), {self.n_tokens:,} tokens: {kind}log-likelihood {self.log_prob:.3f} ({method})"
+        )
         return totals if perplexity is None else f"{totals}, {kind}perplexity {perplexity:.2f}"
 
 
@@ -173,7 +175,10 @@ class Scorer:
 
         if self.method == "pseudo":
             for seen, kept in overlapping(stop - head, size):
-                yield places(seen.start + head, seen.stop + head), range(max(first, kept.start + head), kept.stop + head)
+                yield (
+                    places(seen.start + head, seen.stop + head),
+                    range(max(first, kept.start + head), kept.stop + head),
+                )
             return
         step = max(1, size // 2)
         for start in range(first, stop, step):
@@ -200,7 +205,9 @@ class Scorer:
                 left = max(0, start - reread)
                 order = self._ordered(np.arange(max(start, first), stop) - left, turn, window)
                 batch = batch_of(model, [Question(text.ids[left:stop], order)])
-                batch = as_reversed(batch) if self.method == "backward" else replace(batch, reuse_len=stop - left - reread)
+                batch = (
+                    as_reversed(batch) if self.method == "backward" else replace(batch, reuse_len=stop - left - reread)
+                )
                 states_BPD, next_memory = predicting_states(model, batch, memory)
                 assert next_memory is not None
                 memory = next_memory

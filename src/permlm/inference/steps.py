@@ -49,7 +49,9 @@ class _Cached(Steps):
         known = [canvas.tokens for canvas in canvases]
         ranks = [canvas.positions if self.causal else canvas.ranks for canvas in canvases]
         # One more slot of padding, so that even a row with no context has a key to look past.
-        tokens, ranks_BT, positions = (F.pad(pad(rows), (0, 1)) for rows in (known, ranks, [c.positions for c in canvases]))
+        tokens, ranks_BT, positions = (
+            F.pad(pad(rows), (0, 1)) for rows in (known, ranks, [c.positions for c in canvases])
+        )
         batch = Batch(tokens, ranks_BT, positions=positions, real=F.pad(filled(known), (0, 1))).to(network.device)
         self.targets_BP = pad([canvas.targets for canvas in canvases]).to(network.device)
         self.rank = int(ranks_BT.max()) + 1

@@ -21,6 +21,8 @@ class HeadConfig:
     summary: Literal["last", "first", "mean", "attention"] = "last"
     summary_activation: Literal["tanh", "relu"] = "tanh"  # DistilBERT's is ReLU
     end_given_start: bool = True  # XLNet's span head; False for BERT's
+    offset: float = 0.0  # a regression head works in standard deviations from the training labels' mean
+    scale: float = 1.0
     settings: dict[str, Any] = field(default_factory=dict)  # how the task reads its input and decodes its output
 
     def __post_init__(self) -> None:
@@ -84,8 +86,11 @@ class SequenceHead(TaskHead):
         summary_BD = self.summary(pooled_BD)
         return summary_BD.tanh() if self.config.summary_activation == "tanh" else summary_BD.relu()
 
+    def score(self, pooled_BD: Tensor) -> Tensor:
+        return self.output(self.drop(self.summarise(pooled_BD))).float() * self.config.scale + self.config.offset
+
     def forward(self, states_BTD: Tensor, real_BT: Tensor) -> Tensor:
-        return self.output(self.drop(self.summarise(self.pool(states_BTD, real_BT)))).float()
+        return self.score(self.pool(states_BTD, real_BT))
 
 
 class TokenHead(TaskHead):

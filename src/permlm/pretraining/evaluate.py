@@ -30,4 +30,9 @@ def evaluate_text(model: Model, sources: Sequence[str], options: EvaluateOptions
         require(same, f"{sources[0]} was prepared with another tokenizer than the model's; give the text itself")
         results = HeldOut(model, Stream(source.tokens), seq_len).measure(World())
     perplexity = perplexity_of(-results["loss"], 1) or 0.0
-    return {"loss": results["loss"], "perplexity": perplexity, "n_targets": results["n_targets"], "n_tokens": len(source.tokens)}
+    return {
+        "loss": results["loss"],
+        "perplexity": perplexity,
+        "n_targets": results["n_targets"],
+        "n_tokens": len(source.tokens),
+    }

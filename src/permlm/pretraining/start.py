@@ -27,12 +27,12 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer, unigram: np.ndarray |
     network = Network(config)
     if unigram is not None and network.head is not None:
         network.head.bias.data.copy_(torch.from_numpy(unigram))
-        _look_at_neighbours(network)
+        look_at_neighbours(network)
     return Model(network, tokenizer, Pretraining())
 
 
 @torch.no_grad()
-def _look_at_neighbours(network: Network) -> None:
+def look_at_neighbours(network: Network) -> None:
     """Start each head attending to a token one or two places away.
 
     From random weights a query attends evenly to the whole window, and stays at the unigram loss until it has found

@@ -35,7 +35,9 @@ class Problem:
 
 
 class Windows:
-    def __init__(self, stream: Stream, tokenizer: Tokenizer, recipe: Recipe, framed: bool, rows: int, seed: int) -> None:
+    def __init__(
+        self, stream: Stream, tokenizer: Tokenizer, recipe: Recipe, framed: bool, rows: int, seed: int
+    ) -> None:
         """`framed` puts each window between [CLS] and [SEP]. `rows` is the global batch size."""
         self.stream, self.tokenizer, self.recipe, self.framed = stream, tokenizer, recipe, framed
         self.n_rows, self.seed = rows, seed

@@ -162,7 +162,7 @@ def check_text(text: Any, place: str) -> str:
     if not isinstance(text, str):
         raise PermlmError(f"{place} should be a string, not {'null' if text is None else type(text).__name__}")
     if not text.isascii() and (bad := _UNDECODED.search(text)):
-        raise PermlmError(f"{place} has the lone surrogate {ascii(bad[0])}, which is not a character")
+        raise PermlmError(f"{place} has the lone surrogate {bad[0]!a}, which is not a character")
     return text
 
 

@@ -4,14 +4,15 @@ import regex
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WIDE_MARKS = r"\u3000-\u303f\uff00-\uffef"
-_WORD_CHARACTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
+WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])"
+UNSPACED_CHARACTER = f"[{_UNSPACED}{_WIDE_MARKS}]"
 
-_is_unspaced = regex.compile(f"[{_UNSPACED}{_WIDE_MARKS}]").match
-_is_word_character = regex.compile(_WORD_CHARACTER, regex.V1).match
+_is_unspaced = regex.compile(UNSPACED_CHARACTER).match
+_is_word_character = regex.compile(WORD_CHARACTER).match
 _SPACE_BY_HAN = regex.compile(rf" (?=[\p{{Han}}{_WIDE_MARKS}])|(?<=[\p{{Han}}{_WIDE_MARKS}]) ")
 
 # Words and punctuation marks; in scripts without spaces, characters.
-WORD_PATTERN = rf"{_WORD_CHARACTER}+|\S"
+WORD_PATTERN = rf"{WORD_CHARACTER}+|\S"
 
 
 def is_unspaced(character: str) -> bool:
@@ -29,4 +30,4 @@ def close_up(text: str) -> str:
 
 
 def split_words(text: str, pattern: str = WORD_PATTERN) -> list[tuple[int, int]]:
-    return [match.span() for match in regex.finditer(pattern, text, regex.V1)]
+    return [match.span() for match in regex.finditer(pattern, text)]

@@ -1,9 +1,9 @@
 """The token store: a corpus tokenised once, on disk, and read through a memory map.
 
-    store.json      version, sizes, and fingerprints of the source and of the tokens
-    tokens.bin      little-endian ids; each line ends in <eop>, or in <eod> if its document ends too
-    documents.bin   little-endian int64: the index after each document's last token
-    counts.bin      little-endian int64: how often each id occurs
+store.json      version, sizes, and fingerprints of the source and of the tokens
+tokens.bin      little-endian ids; each line ends in <eop>, or in <eod> if its document ends too
+documents.bin   little-endian int64: the index after each document's last token
+counts.bin      little-endian int64: how often each id occurs
 """
 
 import hashlib

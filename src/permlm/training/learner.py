@@ -28,7 +28,9 @@ class Update(NamedTuple):
 
 class Learner:
     def __init__(self, job: Job, plan: Plan, world: World) -> None:
-        require(plan.batch_size >= world.size, f"--batch-size {plan.batch_size} is too few rows for {world.size} processes")
+        require(
+            plan.batch_size >= world.size, f"--batch-size {plan.batch_size} is too few rows for {world.size} processes"
+        )
         self.job, self.plan, self.world = job, plan, world
         network = job.model.network
         self.device, self.rows = network.device, world.share(plan.batch_size)

@@ -1,0 +1,68 @@
+"""regress: one number for a text, or for a pair of texts."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from permlm.console import excerpt
+from permlm.errors import require
+from permlm.formats.model import Model
+from permlm.model.heads import HeadConfig
+from permlm.settings import DataOptions, FinetuneOptions
+from permlm.tasks.metrics import pearson, spearman
+from permlm.tasks.sequence import SequenceItem
+from permlm.tasks.tabular import TableExample, TableTask, table_examples
+from permlm.tasks.task import Prediction
+from permlm.text.decoding import TextFile
+from permlm.text.tables import is_number
+from permlm.training.job import Lesson
+
+_COULD_BE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
+
+
+class Regress(TableTask):
+    metric = "pearson"
+
+    @classmethod
+    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[TableExample]:
+        table, examples = table_examples(file, options, head, labels="numbers")
+        with_comma = [example for example in examples if "," in example.label]
+        if with_comma and table.separator != ";" and all(_COULD_BE_THOUSANDS.fullmatch(x.label) for x in with_comma):
+            place, label = with_comma[0].place, with_comma[0].label
+            require(False, f"{place}: the comma in {label} could mark decimals or thousands; write it without one")
+        return [replace(example, label=_number(example)) for example in examples]
+
+    @classmethod
+    def new_head(cls, examples: Sequence[TableExample], model: Model, options: FinetuneOptions) -> HeadConfig:
+        values, first = np.array([example.label for example in examples]), examples[0]
+        require(np.ptp(values), f"{first.place}: this and every other row have the single value {first.label}")
+        spread: dict[str, Any] = {"offset": float(values.mean()), "scale": float(values.std())}
+        return HeadConfig("regress", **cls.head_style(model, options), **spread, settings=dict(first.columns))
+
+    def target(self, example: TableExample) -> float:
+        return example.label or 0.0
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        return ((self.scores(lesson)[:, 0] - lesson.answers["targets"]) / self.head.config.scale).square().sum()
+
+    def outputs(self, lesson: Lesson) -> Sequence[Any]:
+        return self.scores(lesson)[:, 0].tolist()
+
+    def decode(self, example: TableExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
+        return {"value": outputs[0]}
+
+    def metrics(self, examples: Sequence[TableExample], predictions: Sequence[Prediction]) -> dict[str, float]:
+        truth, guess = np.array([x.label for x in examples]), np.array([x["value"] for x in predictions])
+        error = float(np.sqrt(np.mean((truth - guess) ** 2)))
+        return {"pearson": pearson(truth, guess), "spearman": spearman(truth, guess), "rmse": error}
+
+
+def _number(example: TableExample) -> float:
+    value = float(example.label.replace(",", ".").replace("−", "-")) if is_number(example.label) else math.nan
+    require(abs(value) < 1e30, f"{example.place}: the label {excerpt(example.label)} is not a plain, finite number")
+    return value
