@@ -15,6 +15,7 @@ from permlm.console import printable
 from permlm.errors import PermlmError, require
 
 _USER_ERROR = 2
+_COMMANDS = [*train.COMMANDS, *use.COMMANDS]
 
 
 def build_app() -> App:
@@ -27,7 +28,7 @@ def build_app() -> App:
         suppress_keyboard_interrupt=False,
         result_action="return_none",
     )
-    for position, command in enumerate([*train.COMMANDS, *use.COMMANDS]):
+    for position, command in enumerate(_COMMANDS):
         app.command(command, sort_key=position)
     app.register_install_completion_command(add_to_startup=False)
     return app
@@ -36,7 +37,7 @@ def build_app() -> App:
 def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
     """cyclopts would round `--steps 2.5` to 2 without a word."""
     _, apps, rest = app.parse_commands(list(arguments))
-    if apps[-1].default_command is None:
+    if apps[-1].default_command not in _COMMANDS:
         return
     whole = {name for x in apps[-1].assemble_argument_collection() if x.hint in (int, int | None) for name in x.names}
     for name, value in pairwise(part for token in rest for part in token.split("=", 1)):

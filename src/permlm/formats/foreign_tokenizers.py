@@ -12,12 +12,14 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, normalizers, pre_tokenizers
 
+from permlm.console import say
 from permlm.errors import PermlmError, require
 from permlm.formats.files import Folder
 from permlm.formats.model import Model
 from permlm.model.heads import HeadConfig
 from permlm.storage import fields_of, read_bytes, read_json, write_json
 from permlm.text.json_tokenizer import JsonTokenizer
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import Rules
 from permlm.text.scripts import UNSPACED_CHARACTER, WORD_CHARACTER
 from permlm.text.spiece import SPACE, Piece, SentencePieceTokenizer
@@ -30,7 +32,9 @@ def read_foreign_tokenizer(files: Folder, model_type: str) -> Tokenizer:
     settings_path = files.find("tokenizer_config.json")
     settings = read_json(settings_path) if settings_path else {}
     if model_type == "xlnet" or "permlm_rules" in settings:
-        path = files.need("spiece.model", "tokenizer.json")
+        path = files.first("spiece.model", "tokenizer.json")
+        if path is None:
+            return NoTokenizer(files)
         if path.name == "spiece.model" or is_xlnet_json(path):
             return read_xlnet_tokenizer(path, settings)
     path = files.need("tokenizer.json", "vocab.txt", "vocab.json")
@@ -83,6 +87,9 @@ def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
 def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     """tokenizer.json with its configuration, for AutoTokenizer and for the tokenizers library alone."""
     tokenizer, config = model.tokenizer, model.network.config
+    if isinstance(tokenizer, NoTokenizer):
+        say("The model has no tokenizer, so none is written")
+        return
     special, name, segments = tokenizer.special, tokenizer.piece, config.relative or config.n_segments > 1
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",

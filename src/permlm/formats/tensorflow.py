@@ -19,6 +19,7 @@ from permlm.formats.tf_bundle import Entry, read_index, read_tensor
 from permlm.formats.xlnet import refuse_other_mathematics
 from permlm.model.config import NetworkConfig
 from permlm.storage import fields_of
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import XLNET_RULES
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import Tokenizer
@@ -100,13 +101,10 @@ class _Release:
         with self.open(name) as file:
             return file.read(_SMALL_FILE_BYTES)
 
-    def beside(self, index: str, *wanted: str) -> str:
-        names = self.names()
-        for folder in (PurePosixPath(index).parent, PurePosixPath(index).parent.parent):
-            for name in wanted:
-                if str(folder / name) in names:
-                    return str(folder / name)
-        raise PermlmError(f"{self.path} lacks {wanted[0]}; copy it there from the release that this checkpoint is from")
+    def beside(self, index: str, *wanted: str) -> str | None:
+        """In the index's folder, or in the one above."""
+        folder, names = PurePosixPath(index).parent, self.names()
+        return next((path for up in (folder, folder.parent) for name in wanted if (path := str(up / name)) in names), None)
 
     def index(self) -> str:
         """The checkpoint's index file, whatever its name; of a run's many, the one with the highest step."""
@@ -119,6 +117,8 @@ class _Release:
 
     def tokenizer(self, index: str) -> Tokenizer:
         name = self.beside(index, "spiece.model")
+        if name is None:
+            return NoTokenizer(self.path)
         return SentencePieceTokenizer(self.read(name), XLNET_RULES, self.describe(name))
 
 
@@ -151,6 +151,8 @@ def read_tensorflow(path: Path) -> Model:
         source = release.describe(index)
         entries, n_shards = read_index(release.read(index), source)
         settings = release.beside(index, "xlnet_config.json", "config.json")
+        if settings is None:
+            raise PermlmError(f"{path} lacks xlnet_config.json, which names the activation; copy it from the release")
         sizes = _sizes(entries, source)
         with fields_of(Path(release.describe(settings))):
             config = _config(json.loads(release.read(settings)), sizes)

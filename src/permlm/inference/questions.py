@@ -77,7 +77,7 @@ def batch_of(model: Model, questions: Sequence[Question]) -> Batch:
         for question in questions
     ]
     # Spare slots repeat a target, so that a masked model masks nothing else.
-    most = max(len(question.order) for question in questions)
+    most = max(1, *(len(question.order) for question in questions))
     targets = pad([np.resize(question.order, most) for question in questions])
     return Batch(pad(ids), None if objective == "mlm" else pad(ranks), targets, real=filled(ids))
 

@@ -211,7 +211,8 @@ class Scorer:
                 states_BPD, next_memory = predicting_states(model, batch, memory)
                 assert next_memory is not None
                 memory = next_memory
-                text.log_probs[left + order] += label_log_probs(model, states_BPD[0], text.ids[left + order])
+                if len(order):
+                    text.log_probs[left + order] += label_log_probs(model, states_BPD[0], text.ids[left + order])
 
     def _result(self, text: _Text) -> Score:
         tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.stop]

@@ -19,6 +19,7 @@ from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
 from permlm.settings import PretrainOptions
 from permlm.text.decoding import TextFile
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
 
@@ -54,6 +55,8 @@ def look_at_neighbours(network: Network) -> None:
 def continued_model(options: PretrainOptions) -> Model:
     assert options.init is not None
     model = load_model(options.init, options.revision)
+    if isinstance(model.tokenizer, NoTokenizer) and options.tokenizer:
+        model.tokenizer = load_tokenizer(options.tokenizer)
     _refuse_contradictions(model, options)
     config, weights, tokenizer = model.network.config, model.weights(), model.tokenizer
     if options.dropout is not None:

@@ -1,4 +1,4 @@
-"""Windows of a token stream, each with its targets and their order, drawn afresh from the seed, the step and the row."""
+"""Windows of a token stream, with their targets and order, drawn afresh from the seed, the step and the row."""
 
 import math
 from dataclasses import dataclass, replace
@@ -95,9 +95,8 @@ class Windows:
         cuts = np.flatnonzero(self._ends_line(rest[1:] if backwards else rest[:-1])) + 1
         first, second = np.split(rest, [rng.choice(cuts) if len(cuts) else rng.integers(1, len(rest))])
         if rng.random() < 0.5:
-            # From anywhere but this window and its memory, where it would give answers away.
-            near = self.n_text + self.recipe.mem_len + len(second)
-            elsewhere = self.n_text + int(rng.integers(max(1, len(self.stream) - near)))
+            # From the far half of the ring: text near this window or its memory would give answers away.
+            elsewhere = len(self.stream) // 4 + int(rng.integers(len(self.stream) // 2))
             second = self.stream.read(start + direction * elsewhere, len(second), direction)
         packed = self.tokenizer.pack(first.tolist(), second.tolist())
         is_text = np.arange(self.recipe.seq_len) < n_reused

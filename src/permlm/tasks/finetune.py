@@ -88,7 +88,7 @@ def _set_up(
 
     batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))
     job = FinetuningJob(task, items, held_out, batch_size, options.seed or 0)
-    plan = Plan.of(options, _defaults(job, is_new=name is None, optimizer=options.optimizer), job.steps_per_epoch)
+    plan = Plan.of(options, _defaults(job, options.optimizer), job.steps_per_epoch)
     settings = {"model": name, "size": options.size, "seq_len": seq_len, "dropout": model.network.config.dropout}
     settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
     model.card = {"settings": settings | {"max_examples": options.max_examples} | plan.fixed()}
@@ -141,7 +141,7 @@ def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -
     return [x for index, x in enumerate(examples) if index not in held], [examples[index] for index in sorted(held)]
 
 
-def _defaults(job: FinetuningJob, is_new: bool, optimizer: str | None) -> dict[str, Any]:
+def _defaults(job: FinetuningJob, optimizer: str | None) -> dict[str, Any]:
     """Wider and deeper pretrained networks take smaller steps."""
     config = job.model.network.config
     lr = next(
@@ -152,7 +152,7 @@ def _defaults(job: FinetuningJob, is_new: bool, optimizer: str | None) -> dict[s
         "batch_size": job.batch_size,
         "epochs": epochs,
         "optimizer": "adamw",
-        "lr": lr * (3 if optimizer == "muon" else 1) * (2 if is_new and config.width > 256 else 1),
+        "lr": lr * job.task.defaults.get("lr_factor", 1) * (3 if optimizer == "muon" else 1),
         "warmup": 0.1,
         "cooldown": 1.0,
         "weight_decay": 0.01,

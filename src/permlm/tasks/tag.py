@@ -52,7 +52,7 @@ class TagItem(Item):
 
 class Tag(Task[TagExample, TagItem]):
     metric = "f1"
-    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512}
+    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512, "lr_factor": 3}
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -159,16 +159,13 @@ class Tag(Task[TagExample, TagItem]):
         return self._logits(lesson).argmax(-1).tolist()
 
     def decode(self, example: TagExample, items: Sequence[TagItem], outputs: Sequence[Any]) -> Prediction:
-        tagged = [pair for item, row in zip(items, outputs, strict=True) for pair in zip(item.units, row, strict=False)]
-        units, tags = [unit for unit, _ in tagged], [self.labels[number] for _, number in tagged]
-        chunks = chunks_of(tags, self.scheme)
-        if example.words is not None:  # a word goes with its first unit
-            starts, word_starts = [start for start, _ in units] + [len(example.texts[0])], [s for s, _ in example.words]
-            chunks = [
-                Chunk(bisect_left(word_starts, starts[a]), bisect_left(word_starts, starts[b]), x) for a, b, x in chunks
-            ]
+        tag_at = {unit: tag for item, row in zip(items, outputs, strict=True) for unit, tag in zip(item.units, row, strict=False)}
+        units, first_tags = list(tag_at), list(tag_at.values())
+        if example.words is not None:  # a word has the tag of its first unit
+            first_tags = [first_tags[bisect_left(units, (start, start))] for start, _ in example.words]
             units = example.words
-        found = [(units[first][0], units[last - 1][1], label) for first, last, label in chunks if last > first]
+        chunks = chunks_of([self.labels[tag] for tag in first_tags], self.scheme)
+        found = [(units[first][0], units[last - 1][1], label) for first, last, label in chunks]
         return {
             "spans": [{"start": a, "end": b, "label": label, "text": example.texts[0][a:b]} for a, b, label in found]
         }

@@ -15,6 +15,7 @@ from permlm.errors import PermlmError, require
 from permlm.settings import VocabularyOptions
 from permlm.storage import fields_of, read_bytes, read_versioned
 from permlm.text.json_tokenizer import JsonTokenizer
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import Rules
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import FORMAT_VERSION, SETTINGS_FILE, XLNET_SPECIALS, Tokenizer
@@ -27,6 +28,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     settings = read_versioned(folder / SETTINGS_FILE, FORMAT_VERSION)
     with fields_of(folder / SETTINGS_FILE):
         rules = Rules(**settings["rules"]) if settings["file"] == SentencePieceTokenizer.file_name else None
+    if settings["file"] is None:
+        return NoTokenizer(folder)
     if rules is None:
         return JsonTokenizer(read_bytes(path := folder / JsonTokenizer.file_name), path)
     return SentencePieceTokenizer(read_bytes(path := folder / SentencePieceTokenizer.file_name), rules, path)

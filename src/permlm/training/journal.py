@@ -45,7 +45,7 @@ class Journal:
         from matplotlib.figure import Figure
 
         rows = self._rows()
-        held_out = [(0, before["loss"])] * ("loss" in before)
+        held_out = [(0, before["loss"])] if before else []
         held_out += [(row["step"], row["valid_loss"]) for row in rows if "valid_loss" in row]
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.add_subplot(xlabel="step", ylabel="loss")
