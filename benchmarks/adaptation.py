@@ -1,6 +1,6 @@
 """A BERT-family model before and after `pretrain --init`, on the same held-out span targets.
 
-    python benchmarks/adaptation.py distilbert/distilbert-base-uncased runs/distilbert valid.txt
+python benchmarks/adaptation.py distilbert/distilbert-base-uncased runs/distilbert valid.txt
 """
 
 import argparse
@@ -36,13 +36,17 @@ def main():
         rows = {"independent masks": original, "as a permutation model": untrained, "adapted": adapted}
         for name, model in rows.items():
             results = held_out(model).measure(World())
-            print(f"{name:24} {results['loss']:.3f} nats on {results['n_targets']} targets, 1 pass a window", flush=True)
+            print(
+                f"{name:24} {results['loss']:.3f} nats on {results['n_targets']} targets, 1 pass a window", flush=True
+            )
 
         problems = list(held_out(adapted).problems(held_out(adapted).starts))
         questions = [Question(x.window.tokens, x.targets[x.ranks[x.targets].argsort()]) for x in problems]
         log_probs = [log_prob for _, _, part in answer(original, enumerate(questions)) for log_prob in part]
         loss, passes = -sum(log_probs) / len(log_probs), len(log_probs) / len(problems)
-        print(f"{'unmasked one at a time':24} {loss:.3f} nats on {len(log_probs)} targets, {passes:.1f} passes a window")
+        print(
+            f"{'unmasked one at a time':24} {loss:.3f} nats on {len(log_probs)} targets, {passes:.1f} passes a window"
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Accuracy on BLiMP's minimal pairs: how often the grammatical sentence scores higher.
 
-    python benchmarks/blimp.py runs/tiny blimp.jsonl
-    python benchmarks/blimp.py distilbert/distilgpt2 blimp.jsonl --transformers
+python benchmarks/blimp.py runs/tiny blimp.jsonl
+python benchmarks/blimp.py distilbert/distilgpt2 blimp.jsonl --transformers
 """
 
 import argparse

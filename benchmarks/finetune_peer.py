@@ -1,7 +1,7 @@
 """Fine-tune with transformers, with the settings that `permlm finetune` takes for a small pretrained model.
 
-    python benchmarks/finetune_peer.py classify sst2/train.tsv sst2/dev.tsv --epochs 2 --batch-size 32
-    python benchmarks/finetune_peer.py tag train.conll dev.conll --epochs 5 --batch-size 16
+python benchmarks/finetune_peer.py classify sst2/train.tsv sst2/dev.tsv --epochs 2 --batch-size 32
+python benchmarks/finetune_peer.py tag train.conll dev.conll --epochs 5 --batch-size 16
 """
 
 import argparse
@@ -81,7 +81,9 @@ def main():
     with torch.no_grad():
         for batch in batches_by_length(dev, 32):
             inputs = encode(tokenizer, batch, names, tagging)
-            for (_, labels), best, target in zip(batch, model(**inputs).logits.argmax(-1), inputs["labels"], strict=True):
+            for (_, labels), best, target in zip(
+                batch, model(**inputs).logits.argmax(-1), inputs["labels"], strict=True
+            ):
                 truth.append(labels)
                 guesses.append([names[index] for index in best[target != -100].flatten()])
     score = f1_score(truth, guesses) if tagging else sum(a == b for a, b in zip(truth, guesses, strict=True)) / len(dev)

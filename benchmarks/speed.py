@@ -93,7 +93,7 @@ def generation(device, n_tokens=32):
     )
 
 
-def scoring(device, rows=8, length=64):
+def scoring(device, rows=32, length=64):
     model, peer = models("base", 32_000, device)
     lm, texts = LanguageModel(model), [text_of(length, seed) for seed in range(rows)]
     ids = torch.tensor(lm.tokenizer.encode_batch(texts), device=device)

@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 from helpers import FACTS, prose
-from permlm.settings import VocabularyOptions
-from permlm.text.vocabulary import learn_tokenizer
 from hypothesis import settings
 
 import permlm
+from permlm.settings import VocabularyOptions
+from permlm.text.vocabulary import learn_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -58,7 +58,9 @@ def joint(lm, ids, targets):
 
 
 def close(first, second, tolerance=2e-5):
-    torch.testing.assert_close(torch.as_tensor(first).double(), torch.as_tensor(second).double(), atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        torch.as_tensor(first).double(), torch.as_tensor(second).double(), atol=tolerance, rtol=0
+    )
 
 
 def json_rows(text):

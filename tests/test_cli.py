@@ -17,7 +17,8 @@ def pipe(monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from permlm.cli.main import run; run(['--help']); run(['pretrain', '--help']); print('torch' in sys.modules)"
+    code = "import sys; from permlm.cli.main import run; run(['--help']); run(['pretrain', '--help'])"
+    code += "; print('torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--minutes" in output and output.endswith("False\n")
 
@@ -57,7 +58,11 @@ def test_score_reads_only_a_little_ahead(run):
 
 def test_fill_rows_can_be_checked_with_log_probs(run, cli, pipe):
     rows = json_rows(cli("fill", run, "- The <mask:1-2> drinks <mask>.", "--top", 3, "--json")[1])
-    close([row["log_prob"] for row in rows], [joint(permlm.load(run), x["ids"], x["targets"]).sum().item() for x in rows], 1e-4)
+    close(
+        [row["log_prob"] for row in rows],
+        [joint(permlm.load(run), x["ids"], x["targets"]).sum().item() for x in rows],
+        1e-4,
+    )
     assert len(rows) == 3
     pipe(b"The <mask> drinks\nno gap\n")
     status, out, messages = cli("fill", run, "-", "--candidate", "cat", "--candidate", "owl")
@@ -67,7 +72,9 @@ def test_fill_rows_can_be_checked_with_log_probs(run, cli, pipe):
 def test_generate_prints_the_same_text_streamed_or_batched(run, cli, pipe):
     streamed = cli("generate", run, "The owl", "--max-tokens", 9, "--seed", 4)[1]
     pipe(b"The cat drinks milk. The\nThe owl\n")
-    assert json_rows(cli("generate", run, "-", "--max-tokens", 9, "--seed", 4, "--json")[1])[1]["text"] + "\n" == streamed
+    assert (
+        json_rows(cli("generate", run, "-", "--max-tokens", 9, "--seed", 4, "--json")[1])[1]["text"] + "\n" == streamed
+    )
 
 
 def test_embed_writes_arrays_and_overwrites_nothing(tmp_path, run, cli):

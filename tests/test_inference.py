@@ -123,7 +123,12 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(objective, positions, r
 
 @pytest.mark.parametrize(
     ("before", "gap", "after"),
-    [("  The\tcafé  ", "<mask:1-3>", "  <sep> [bold]."), ("北京", "<mask>", "迎你，"), ("", "<mask:2>", " x"), ("un", "[MASK]", "ed")],
+    [
+        ("  The\tcafé  ", "<mask:1-3>", "  <sep> [bold]."),
+        ("北京", "<mask>", "迎你，"),
+        ("", "<mask:2>", " x"),
+        ("un", "[MASK]", "ed"),
+    ],
 )
 def test_the_text_around_a_gap_comes_back_as_typed(before, gap, after):
     lm = permlm.load(REFERENCE / "tf-checkpoint")
@@ -216,7 +221,10 @@ def test_embeddings_are_the_content_stream_for_texts_of_any_length(positions):
     ("call", "message"),
     [
         (lambda lm: lm.fill("no <masked> gap"), "has no gap"),
-        *[(lambda lm, gap=gap: lm.fill(f"<mask> {gap} b"), "malformed gap") for gap in ("<mask:0>", "<mask:3-1>", "<mask:x>", "<mask", "<mask:>", "<mask:999>")],
+        *[
+            (lambda lm, gap=gap: lm.fill(f"<mask> {gap} b"), "malformed gap")
+            for gap in ("<mask:0>", "<mask:3-1>", "<mask:x>", "<mask", "<mask:>", "<mask:999>")
+        ],
         (lambda lm: lm.fill("<mask:1-9>" * 9), "limit of 1,000"),
         (lambda lm: lm.fill("<mask:60>", beam=10**5), "past the limit"),
         (lambda lm: lm.fill("<mask>", top=0), "--top"),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from permlm import Batch, Memory, PermlmError
 from permlm.model import sight, tiled, vocabulary
+from permlm.model.dense import dense
 from permlm.model.dropout import dropout
 from permlm.model.ranks import ranks_of
 from permlm.model.sight import Sight, Terms
@@ -34,7 +35,9 @@ def test_tokens_fed_in_their_order_give_the_numbers_of_a_mask_over_tokens_in_pla
     memory = network(random_batch(1), Memory.empty(network.config, 3, 6)).memory if positions == "relative" else None
     order = batch.ranks.argsort(1)
     tokens, ranks, segments = (x.gather(1, order) for x in (batch.tokens, batch.ranks, batch.segments))
-    fed = network(Batch(tokens, ranks, order.argsort(1).gather(1, batch.targets), order, segments), memory, with_content=True)
+    fed = network(
+        Batch(tokens, ranks, order.argsort(1).gather(1, batch.targets), order, segments), memory, with_content=True
+    )
     in_place = network(batch, memory, with_content=True)
     close(fed.query, in_place.query)
     close(fed.content, in_place.content.take_along_dim(order[..., None], 1))
@@ -185,3 +188,13 @@ def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_no_value(positions
     if positions == "relative":
         batch, memory = replace(batch, backwards=torch.ones(3).bool()), Memory.empty(network.config, 3, 4, "meta")
     assert {tensor.device.type for tensor in gradients(network, batch.to("meta"), memory)} == {"meta"}
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (2, 3, 5), (300, 5), (2, 0, 5)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_dense_matches_linear_with_gradients(shape, with_bias):
+    inputs = [torch.randn(size, requires_grad=True) for size in (shape, (4, 5), (4,))[: 2 + with_bias]]
+    fast, plain = dense(*inputs, *[None] * (not with_bias)), F.linear(*inputs)
+    close(fast, plain)
+    for pair in zip(*(torch.autograd.grad(x.sin().sum(), inputs) for x in (fast, plain)), strict=True):
+        close(*pair, 1e-4)

@@ -28,7 +28,9 @@ def test_a_run_learns_reports_and_is_a_model(run, corpus, cli):
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 @pytest.mark.parametrize("positions", ["relative", "absolute"])
 @pytest.mark.parametrize("objective", ["plm", "clm", "mlm"])
-def test_every_objective_scheme_and_recipe_trains_and_saves_what_it_returns(tmp_path, corpus, objective, positions, recipe):
+def test_every_objective_scheme_and_recipe_trains_and_saves_what_it_returns(
+    tmp_path, corpus, objective, positions, recipe
+):
     options = {"objective": objective, "positions": positions, "recipe": recipe, "batch_size": 3, "seq_len": 17}
     lm = permlm.pretrain(corpus, tmp_path / "run", **QUICK | options)
     assert same_weights(lm, loaded := permlm.load(tmp_path / "run"))
@@ -56,12 +58,16 @@ def test_chinese_in_gb18030_with_held_out_text_inside_the_folder(tmp_path, cli):
 def test_a_prepared_store_gives_the_run_that_its_text_gives(tmp_path, corpus):
     store = permlm.prepare(corpus, tmp_path / "store", vocab_size=120)
     options = {name: value for name, value in QUICK.items() if name != "vocab_size"}
-    assert same_weights(permlm.pretrain(store, tmp_path / "a", **options), permlm.pretrain(corpus, tmp_path / "b", **QUICK))
+    assert same_weights(
+        permlm.pretrain(store, tmp_path / "a", **options), permlm.pretrain(corpus, tmp_path / "b", **QUICK)
+    )
     assert not (tmp_path / "a" / "data").exists()
 
 
 def test_flags_override_the_toml_file(tmp_path, corpus, cli):
-    (config := tmp_path / "run.toml").write_text("minutes = 9\nbatch-size = 3\nseq_len = 12\nlr = 1\n", encoding="utf-8-sig")
+    (config := tmp_path / "run.toml").write_text(
+        "minutes = 9\nbatch-size = 3\nseq_len = 12\nlr = 1\n", encoding="utf-8-sig"
+    )
     assert cli("pretrain", corpus, "--out", tmp_path / "run", "--config", config, "--steps", 2, "--seq-len", 8)[0] == 0
     assert json_rows((tmp_path / "run" / "metrics.jsonl").read_text())[-1]["n_tokens"] == 2 * 3 * 8
 

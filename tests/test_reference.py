@@ -32,7 +32,10 @@ def batch_from(settings, step):
     ranks = targets = None
     if "perm_index" in step:
         ranked = step["is_target"].astype(bool) | np.isin(step["input_ids"], (3, 4))
-        orders = [sorted(np.flatnonzero(row), key=index.__getitem__) for row, index in zip(ranked, step["perm_index"], strict=True)]
+        orders = [
+            sorted(np.flatnonzero(row), key=index.__getitem__)
+            for row, index in zip(ranked, step["perm_index"], strict=True)
+        ]
         ranks = torch.tensor(np.array([ranks_of(length, order, reuse_len) for order in orders]))
         everywhere = np.tile(np.arange(length), (rows, 1))
         targets = torch.tensor(step.get("target_positions", everywhere)).long().clamp(min=0)
@@ -52,7 +55,9 @@ def batch_from(settings, step):
 def network_for(settings, source=None):
     model = load_model(str(REFERENCE / (source or str(settings["checkpoint"]))))
     clamp_len = int(settings["clamp_len"])
-    return rebuilt(model, replace(model.network.config, clamp_len=clamp_len if clamp_len > 0 else None), model.weights()).network
+    return rebuilt(
+        model, replace(model.network.config, clamp_len=clamp_len if clamp_len > 0 else None), model.weights()
+    ).network
 
 
 @pytest.mark.parametrize("kernel", ["plain", "tiled", "fused"])
@@ -125,10 +130,14 @@ def head_with(config, names):
     with (folder / "xlnet_model.ckpt.data-00000-of-00001").open("rb") as file:
         for name, weight in head.named_parameters():
             module, _, leaf = name.rpartition(".")
-            leaves = {"weight": "gamma", "bias": "beta"} if module.endswith("norm") else {"weight": "kernel", "bias": "bias"}
+            leaves = (
+                {"weight": "gamma", "bias": "beta"} if module.endswith("norm") else {"weight": "kernel", "bias": "bias"}
+            )
             variable = names.get(name) or f"{names[module]}/{leaves[leaf]}"
             tensor = read_tensor(file, 10**9, variable, entries[variable], "data")
-            weight.data = tensor if tensor.ndim == 1 else tensor.flatten(1) if "/o/" in variable else tensor.flatten(1).T
+            weight.data = (
+                tensor if tensor.ndim == 1 else tensor.flatten(1) if "/o/" in variable else tensor.flatten(1).T
+            )
     return model.network, head
 
 
@@ -168,7 +177,11 @@ def test_regression_head_matches_the_authors():
 def test_span_head_matches_the_authors():
     settings, [step] = read_case("08-squad")
     names = {"start": "start_logits/dense", "end_hidden": "end_logits/dense_0", "end_norm": "end_logits/LayerNorm"}
-    names |= {"end": "end_logits/dense_1", "no_answer_hidden": "answer_class/dense_0", "no_answer": "answer_class/dense_1"}
+    names |= {
+        "end": "end_logits/dense_1",
+        "no_answer_hidden": "answer_class/dense_0",
+        "no_answer": "answer_class/dense_1",
+    }
     network, head = head_with(HeadConfig("qa"), names)
     states, allowed = network(batch_from(settings, step)).content, torch.tensor(step["p_mask"] == 0)
     start, end, cls = (torch.tensor(step[name]).long() for name in ("start_positions", "end_positions", "cls_index"))

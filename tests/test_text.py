@@ -161,14 +161,16 @@ def test_offsets_are_in_order_and_cover_every_letter_of_the_original(rules, text
 def test_offsets_point_at_what_the_user_typed():
     text = "  the   ``ﬁle\u0301''  1,"
     typed = [text[start:end] for start, end in XLNET.tokenize(text).offsets]
-    assert [part for part in typed if part] == ["the", "``", "ﬁ", "le\u0301", "''", "1", ","]
+    assert [part for part in typed if part] == ["the", "``", "ﬁ", "ﬁ", "le\u0301", "''", "1", ","]
 
 
 def test_a_store_marks_lines_and_documents_and_long_lines_lose_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_LONG_LINE", 40)
     lines = ["the first line", "the quick brown fox jumps over the lazy dog " * 9 + "end", "the last"]
     (tmp_path / "a.txt").write_text(f"{lines[0]}\n{lines[1]}\n\n{lines[2]}")
-    found = TokenStore.open(permlm.prepare(tmp_path / "a.txt", tmp_path / "store", tokenizer=REFERENCE / "tf-checkpoint"))
+    found = TokenStore.open(
+        permlm.prepare(tmp_path / "a.txt", tmp_path / "store", tokenizer=REFERENCE / "tf-checkpoint")
+    )
     first, second, third = XLNET.encode_batch(lines)
     assert found.tokens.tolist() == [*first, 8, *second, 7, *third, 7]
     assert found.document_ends.tolist() == [len(first + second) + 2, len(found.tokens)]

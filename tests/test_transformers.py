@@ -18,9 +18,15 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "milk", "dr
 BERT = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
 CONFIGS = {
     "bert": lambda **more: hf.BertConfig(**BERT, max_position_embeddings=40, **more),
-    "roberta": lambda **more: hf.RobertaConfig(**BERT, max_position_embeddings=42, type_vocab_size=1, layer_norm_eps=1e-5, **more),
-    "distilbert": lambda **more: hf.DistilBertConfig(vocab_size=300, dim=16, n_layers=2, n_heads=2, hidden_dim=20, max_position_embeddings=40, **more),
-    "xlnet": lambda **more: hf.XLNetConfig(vocab_size=500, d_model=16, n_layer=2, n_head=2, d_inner=20, clamp_len=3, **more),
+    "roberta": lambda **more: hf.RobertaConfig(
+        **BERT, max_position_embeddings=42, type_vocab_size=1, layer_norm_eps=1e-5, **more
+    ),
+    "distilbert": lambda **more: hf.DistilBertConfig(
+        vocab_size=300, dim=16, n_layers=2, n_heads=2, hidden_dim=20, max_position_embeddings=40, **more
+    ),
+    "xlnet": lambda **more: hf.XLNetConfig(
+        vocab_size=500, d_model=16, n_layer=2, n_head=2, d_inner=20, clamp_len=3, **more
+    ),
 }
 TEXT = "the cat drinks milk."
 
@@ -41,7 +47,9 @@ def saved(folder, family, kind, **more):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet()), "Ġc", "Ġm"]
         tokenizer = hf.RobertaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("Ġ", "c"), ("Ġ", "m")])
     else:
-        tokenizer = (hf.BertTokenizer if family == "bert" else hf.DistilBertTokenizer)({w: i for i, w in enumerate(WORDS)})
+        tokenizer = (hf.BertTokenizer if family == "bert" else hf.DistilBertTokenizer)(
+            {w: i for i, w in enumerate(WORDS)}
+        )
     tokenizer.save_pretrained(folder)
     return model, tokenizer
 
@@ -63,11 +71,16 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
     model, tokenizer = saved(tmp_path / "in", family, hf.AutoModelForMaskedLM)
     agree_on_masked_text(lm := permlm.load(tmp_path / "in"), model, tokenizer)
     lm.export(tmp_path / "same", "transformers")
-    exported = hf.AutoModelForMaskedLM.from_pretrained(tmp_path / "same"), hf.AutoTokenizer.from_pretrained(tmp_path / "same")
+    exported = (
+        hf.AutoModelForMaskedLM.from_pretrained(tmp_path / "same"),
+        hf.AutoTokenizer.from_pretrained(tmp_path / "same"),
+    )
     agree_on_masked_text(lm, *exported)
     assert lm.tokenizer.special.sep not in lm.tokenizer.encode("[SEP] </s>")
 
-    adapted = permlm.pretrain(corpus, tmp_path / "run", init=tmp_path / "in", steps=1, batch_size=8, add_tokens="crêpes")
+    adapted = permlm.pretrain(
+        corpus, tmp_path / "run", init=tmp_path / "in", steps=1, batch_size=8, add_tokens="crêpes"
+    )
     adapted.export(tmp_path / "out", "transformers")
     again, long_text = permlm.load(tmp_path / "out"), TEXT * 12
     assert same_weights(adapted, again) and again.score(long_text) == adapted.score(long_text)
@@ -75,7 +88,10 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
     for method in ("forward", "backward", "random", "pseudo"):
         for one, end in ((lm, 0), (adapted, 1)):
             score = one.score(long_text, method, per_token=True, orders=1)
-            assert all(x.log_prob < 0 for x in score.tokens) and score.n_tokens == len(one.tokenizer.encode(long_text)) + end
+            assert (
+                all(x.log_prob < 0 for x in score.tokens)
+                and score.n_tokens == len(one.tokenizer.encode(long_text)) + end
+            )
     assert lm.generate(long_text, 25) and adapted.generate(long_text, 25, suffix=" cat")
     best = adapted.fill("the <mask> drink<mask>.")[0]
     close(best.log_prob, joint(adapted, best.ids, best.targets).sum(), 1e-4)
@@ -83,7 +99,12 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
 
 @pytest.mark.parametrize(
     "name",
-    ["distilbert/distilbert-base-uncased", "google-bert/bert-base-chinese", "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"],
+    [
+        "distilbert/distilbert-base-uncased",
+        "google-bert/bert-base-chinese",
+        "FacebookAI/roberta-base",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
 )
 def test_real_bert_family_weights_match_transformers(name):
     lm = from_hub(name)
@@ -112,7 +133,9 @@ def agree_on_an_order(lm, model):
     ranks = torch.zeros(len(ids)).index_put((torch.tensor(order),), torch.tensor([1.0, 2, 3]))
     blocked = (ranks[None] >= ranks[:, None]) & (ranks[None] > 0)
     with torch.no_grad():
-        output = model(torch.tensor([ids]), perm_mask=blocked[None].float(), target_mapping=torch.eye(len(ids))[None, order])
+        output = model(
+            torch.tensor([ids]), perm_mask=blocked[None].float(), target_mapping=torch.eye(len(ids))[None, order]
+        )
     close(lm.log_probs(ids, order), output.logits[0].log_softmax(-1), 1e-4)
 
 
@@ -148,7 +171,9 @@ def test_a_pickle_is_never_run(tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    folder = shutil.copytree(REFERENCE / "hf-checkpoint", tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = shutil.copytree(
+        REFERENCE / "hf-checkpoint", tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps({"weight": Touch()}, protocol=2))
     with pytest.raises(PermlmError, match="would run code"):
         permlm.load(folder)
@@ -198,7 +223,9 @@ def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path,
         with pytest.raises(PermlmError, match="does not exist"):
             permlm.load(path)
     permlm.load("someone/model", revision="v2")
-    assert asked == [(file, "v2") for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors")]
+    assert asked == [
+        (file, "v2") for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors")
+    ]
     with pytest.raises(PermlmError, match=r"someone/unreachable.*cannot be reached"):
         permlm.load("someone/unreachable")
 
@@ -209,12 +236,17 @@ def test_an_exported_xlnet_gives_our_numbers_and_ids_and_comes_back_the_same(tmp
     if not (source / "spiece.model").exists():
         shutil.copy(REFERENCE / "tf-checkpoint" / "spiece.model", source)
     assert cli("export", source, "--format", "transformers", "--out", tmp_path / "out")[0] == 0
-    lm, (model, report) = permlm.load(source), hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    lm, (model, report) = (
+        permlm.load(source),
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True),
+    )
     assert not any(report.values())
     agree_on_an_order(lm, model)
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "out")
     cases = json.loads((REFERENCE / "tokenization.json").read_text(encoding="utf-8"))["tiny"]["cases"]
-    for text in [case["text"] for case in cases if "<" not in case["text"]] + [f"in {n}, so" for n in range(0, 3000, 7)]:
+    for text in [case["text"] for case in cases if "<" not in case["text"]] + [
+        f"in {n}, so" for n in range(0, 3000, 7)
+    ]:
         assert tokenizer(text)["input_ids"] == lm.tokenizer.pack(lm.tokenizer.encode(text)).ids, text
     again = permlm.load(tmp_path / "out")
     assert same_weights(lm, again) and again.score(TEXT) == lm.score(TEXT)
@@ -238,7 +270,9 @@ def test_onnx_serves_any_batch_and_length_with_its_tokenizer(tmp_path, positions
     tokenizer.enable_padding()
     rows = tokenizer.encode_batch([*CHINESE, "".join(CHINESE)])
     names = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    [states] = session.run(None, {name: np.array([getattr(row, field) for row in rows]) for name, field in names.items()})
+    [states] = session.run(
+        None, {name: np.array([getattr(row, field) for row in rows]) for name, field in names.items()}
+    )
     packed = lm.tokenizer.pack(lm.tokenizer.encode(CHINESE[0]))
     close(states[0, : len(packed.ids)], lm.hidden_states(packed.ids, packed.segments), 1e-4)
 
@@ -248,15 +282,19 @@ def test_onnx_serves_any_batch_and_length_with_its_tokenizer(tmp_path, positions
 def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, family, task):
     kinds = {"tag": "TokenClassification", "qa": "QuestionAnswering", "choice": "MultipleChoice"}
     kind = getattr(hf, f"AutoModelFor{kinds.get(task, 'SequenceClassification')}")
-    labels = {"classify": ["bad", "fair", "good"], "tag": ["O", "B-X", "I-X"], "regress": ["value"]}.get(task, ["a", "b"])
-    model, tokenizer = saved(tmp_path / "in", family, kind, id2label=dict(enumerate(labels)))
+    labels = {"classify": ["bad", "fair", "good"], "tag": ["O", "B-X", "I-X"], "regress": ["value"]}.get(
+        task, ["a", "b"]
+    )
+    model, _ = saved(tmp_path / "in", family, kind, id2label=dict(enumerate(labels)))
     lm = permlm.load(tmp_path / "in")
     lm.export(tmp_path / "out", "transformers")
     assert same_weights(lm, permlm.load(tmp_path / "out"))
     assert lm._model.head.config.labels == (labels if task in ("classify", "tag") else [])
     packed = lm.tokenizer.pack(lm.tokenizer.encode(TEXT), lm.tokenizer.encode("cat"))
     ids, states = torch.tensor([packed.ids]), lm.hidden_states(packed.ids, packed.segments)[None]
-    inputs = {"input_ids": ids} | ({} if family == "distilbert" else {"token_type_ids": torch.tensor([packed.segments])})
+    inputs = {"input_ids": ids} | (
+        {} if family == "distilbert" else {"token_type_ids": torch.tensor([packed.segments])}
+    )
     head, everywhere = lm._model.head, torch.ones_like(ids).bool()
     for theirs in (model, kind.from_pretrained(tmp_path / "out")):
         output = theirs(**{name: x[None] if task == "choice" else x for name, x in inputs.items()})
@@ -267,4 +305,6 @@ def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, fa
             close(head(states) if task == "tag" else head(states, everywhere), output.logits, 1e-4)
         if task == "classify":
             close(list(lm.predict([(TEXT, "cat")])[0]["probabilities"].values()), output.logits[0].softmax(0), 1e-4)
-    assert lm.predict([{"text": TEXT, "context": TEXT, "question": "cat", "options": ["the", "milk"]} if task != "tag" else TEXT])[0]
+    assert lm.predict(
+        [{"text": TEXT, "context": TEXT, "question": "cat", "options": ["the", "milk"]} if task != "tag" else TEXT]
+    )[0]

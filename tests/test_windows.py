@@ -36,7 +36,9 @@ def last_states(model, batches, changed=None):
     for batch in batches:
         tokens = batch.tokens if changed is None else batch.tokens.masked_fill(batch.tokens == changed, 1)
         with torch.no_grad():
-            states, memory = target_states(model.network, model.pretraining.objective, replace(batch, tokens=tokens), 6, memory)
+            states, memory = target_states(
+                model.network, model.pretraining.objective, replace(batch, tokens=tokens), 6, memory
+            )
     return states
 
 

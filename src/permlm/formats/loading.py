@@ -70,10 +70,10 @@ def _read_tokenizer_file(path: Path) -> Tokenizer:
 def _local(name: str, revision: str | None) -> Path | None:
     """None for a Hugging Face name. What can only be a mistyped path is not sent to the hub."""
     path = Path(name).expanduser()
-    if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+    if name and os.path.exists(path):
         require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
         return path
-    in_local_folder = "/" in name and os.path.isdir(path.parent)  # noqa: PTH112
+    in_local_folder = "/" in name and os.path.isdir(path.parent)
     could_be_remote = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS) and not in_local_folder
     require(could_be_remote, f"{name or repr(name)} does not exist")
     return None

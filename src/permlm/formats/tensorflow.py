@@ -104,7 +104,9 @@ class _Release:
     def beside(self, index: str, *wanted: str) -> str | None:
         """In the index's folder, or in the one above."""
         folder, names = PurePosixPath(index).parent, self.names()
-        return next((path for up in (folder, folder.parent) for name in wanted if (path := str(up / name)) in names), None)
+        return next(
+            (path for up in (folder, folder.parent) for name in wanted if (path := str(up / name)) in names), None
+        )
 
     def index(self) -> str:
         """The checkpoint's index file, whatever its name; of a run's many, the one with the highest step."""

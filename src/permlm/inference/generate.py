@@ -135,9 +135,7 @@ class Generator:
             return closing(model) if model.pretraining.objective == "mlm" else []
         ids = model.tokenizer.tokenize(check_text(self.suffix, "the suffix"), continues=True).ids
         if len(ids) > (room := window_of(model) // 4):
-            say(
-                f"The suffix is longer than a quarter of the model's window, so only its first {room} tokens guide the text"
-            )
+            say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
         return ids[:room] + closing(model)
 
     def _canvas(self, row: _Row, count: int, ahead: int, after: list[int], reencode: bool) -> Canvas:

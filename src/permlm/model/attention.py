@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from permlm.model.cache import LayerCache
+from permlm.model.cache import LayerCache, appended
 from permlm.model.config import NetworkConfig
+from permlm.model.dense import Dense
 from permlm.model.dropout import dropout
 from permlm.model.positions import sinusoid_index
 from permlm.model.sight import Sight, Terms
@@ -66,12 +67,12 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         inner, with_bias = config.n_heads * config.head_width, not config.relative
-        self.query = nn.Linear(config.width, inner, bias=with_bias)
-        self.key = nn.Linear(config.width, inner, bias=with_bias)
-        self.value = nn.Linear(config.width, inner, bias=with_bias)
-        self.output = nn.Linear(inner, config.width, bias=with_bias)
+        self.query = Dense(config.width, inner, bias=with_bias)
+        self.key = Dense(config.width, inner, bias=with_bias)
+        self.value = Dense(config.width, inner, bias=with_bias)
+        self.output = Dense(inner, config.width, bias=with_bias)
         if config.relative:
-            self.distance = nn.Linear(config.width, inner, bias=False)  # W_r
+            self.distance = Dense(config.width, inner, bias=False)  # W_r
             self.biases = shared_biases or QueryBiases(config)
             self.segment_keys = nn.Parameter(torch.empty(2, config.n_heads, config.head_width))  # same, other
 
@@ -85,7 +86,7 @@ class Attention(nn.Module):
         """Add keys and values. They come from the content stream alone: nothing ever attends to the query stream."""
         key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
         if past.key is not None and past.value is not None:
-            key_BNKH, value_BNKH = torch.cat([past.key, key_BNKH], 2), torch.cat([past.value, value_BNKH], 2)
+            key_BNKH, value_BNKH = appended(past.key, key_BNKH), appended(past.value, value_BNKH)
         return LayerCache(key_BNKH, value_BNKH, past.distance_key)
 
     def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:

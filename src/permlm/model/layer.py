@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from permlm.model.attention import Attention, Kernel, QueryBiases
 from permlm.model.cache import LayerCache
 from permlm.model.config import NetworkConfig
+from permlm.model.dense import Dense
 from permlm.model.dropout import dropout
 from permlm.model.sight import Sight
 
@@ -25,8 +26,8 @@ class Layer(nn.Module):
         self.config = config
         self.attention = Attention(config, shared_biases)
         self.attention_norm = nn.LayerNorm(config.width, eps=config.norm_eps)
-        self.expand = nn.Linear(config.width, config.ff_width)
-        self.contract = nn.Linear(config.ff_width, config.width)
+        self.expand = Dense(config.width, config.ff_width)
+        self.contract = Dense(config.ff_width, config.width)
         self.output_norm = nn.LayerNorm(config.width, eps=config.norm_eps)
 
     def forward(

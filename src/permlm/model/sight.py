@@ -35,7 +35,7 @@ class Tile:
     keys: slice
     blocked: Tensor | None  # [B, 1, Q, K]: 0 or a huge negative number; None if all is visible
     other_segment: Tensor | None  # [B, 1, Q, K]: 0 or 1
-    band: Tensor  # [R]: the rows of the distance keys that the tile meets
+    band: slice | Tensor  # [R]: the rows of the distance keys that the tile meets
     band_index: Tensor | None  # [B, 1, Q, K], into the band; None if it is Q - 1 - q + k, which needs no look-up
 
 
@@ -78,12 +78,13 @@ class Sight:
         other_segment = None if self.other_segment_BQK is None else self.other_segment_BQK[block].float()
         return Tile(rows, queries, keys, blocked, other_segment, *self._band(self.distance_BQK[block]))
 
-    def _band(self, distance_B1QK: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _band(self, distance_B1QK: Tensor) -> tuple[slice | Tensor, Tensor | None]:
         # With tokens in place, the distance changes by one from each query and each key to the next. Then the left
         # edge from the bottom up and the top edge list every distance once, and each diagonal repeats one of them.
         first_QK = distance_B1QK[0, 0]
         if (first_QK[1:, 1:] == first_QK[:-1, :-1]).all() and (distance_B1QK == first_QK).all():
-            return sinusoid_index(torch.cat([first_QK[1:, 0].flip(0), first_QK[0]]), self.reach), None
+            band_R = sinusoid_index(torch.cat([first_QK[1:, 0].flip(0), first_QK[0]]), self.reach)
+            return slice(int(band_R[0]), int(band_R[-1]) + 1) if (band_R.diff() == 1).all() else band_R, None
         index_B1QK = sinusoid_index(distance_B1QK, self.reach)
         lowest, highest = map(int, index_B1QK.aminmax())
-        return torch.arange(lowest, highest + 1), index_B1QK.sub_(lowest)
+        return slice(lowest, highest + 1), index_B1QK.sub_(lowest)

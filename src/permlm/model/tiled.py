@@ -41,7 +41,7 @@ def _diagonals(band_BNQR: Tensor) -> Tensor:
 def _weights(terms: Terms, tile: Tile) -> Tensor:
     scores_BNQK = _at_queries(terms.content_query, tile) @ _at_keys(terms.key, tile).mT
     if terms.position_query is not None and terms.distance_key is not None:
-        band_BNQR = _at_queries(terms.position_query, tile) @ terms.distance_key.index_select(1, tile.band).mT
+        band_BNQR = _at_queries(terms.position_query, tile) @ terms.distance_key[:, tile.band].mT
         if tile.band_index is None:
             scores_BNQK += _diagonals(band_BNQR)
         else:
@@ -59,13 +59,14 @@ def _add_score_gradients(grads: Terms, terms: Terms, tile: Tile, grad_BNQK: Tens
     _at_keys(grads.key, tile).add_(grad_BNQK.mT @ _at_queries(terms.content_query, tile))
     if terms.position_query is not None and terms.distance_key is not None:
         assert grads.position_query is not None and grads.distance_key is not None
-        grad_BNQR = grad_BNQK.new_zeros(*grad_BNQK.shape[:3], len(tile.band))
+        band_R = torch.arange(terms.distance_key.shape[1])[tile.band]
+        grad_BNQR = grad_BNQK.new_zeros(*grad_BNQK.shape[:3], len(band_R))
         if tile.band_index is None:
             _diagonals(grad_BNQR).copy_(grad_BNQK)
         else:
             grad_BNQR.scatter_add_(3, tile.band_index.expand_as(grad_BNQK), grad_BNQK)
-        _at_queries(grads.position_query, tile).copy_(grad_BNQR @ terms.distance_key.index_select(1, tile.band))
-        grads.distance_key.index_add_(1, tile.band, (grad_BNQR.mT @ _at_queries(terms.position_query, tile)).sum(0))
+        _at_queries(grads.position_query, tile).copy_(grad_BNQR @ terms.distance_key[:, tile.band])
+        grads.distance_key.index_add_(1, band_R, (grad_BNQR.mT @ _at_queries(terms.position_query, tile)).sum(0))
     if grads.segment_score is not None and tile.other_segment is not None:
         _at_queries(grads.segment_score, tile).copy_(grad_BNQK.mul_(tile.other_segment).sum(-1))
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from permlm.model.config import NetworkConfig
+from permlm.model.dense import Dense, dense
 from permlm.model.layer import ACTIVATIONS
 
 CHUNK_LOGITS = 2**21
@@ -18,7 +19,7 @@ class VocabularyHead(nn.Module):
         self.config = config
         self.bias = nn.Parameter(torch.empty(config.vocab_size))
         if not config.relative:
-            self.transform = nn.Linear(config.width, config.width)
+            self.transform = Dense(config.width, config.width)
             self.norm = nn.LayerNorm(config.width, eps=config.norm_eps)
 
     def _features(self, states: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ class VocabularyHead(nn.Module):
         return self.norm(ACTIVATIONS[self.config.activation](self.transform(states)))
 
     def forward(self, states: Tensor, embedding_VD: Tensor) -> Tensor:
-        return F.linear(self._features(states), embedding_VD, self.bias)
+        return dense(self._features(states), embedding_VD, self.bias)
 
     def loss(self, states_BPD: Tensor, embedding_VD: Tensor, labels_BP: Tensor, counted_BP: Tensor) -> Tensor:
         """The cross entropy, summed over the counted targets."""

@@ -98,7 +98,7 @@ def _refuse_contradictions(model: Model, options: PretrainOptions) -> None:
 def _terms(options: PretrainOptions) -> list[str]:
     terms: list[str] = []
     for entry in options.add_tokens or []:
-        is_file = os.path.isfile(entry) or entry.endswith(".txt")  # noqa: PTH113 (a term may be no valid path at all)
+        is_file = os.path.isfile(entry) or entry.endswith(".txt")
         terms += TextFile(Path(entry), options.encoding).lines() if is_file else [entry]
     return list(dict.fromkeys(term.strip() for term in terms if term.strip()))
 

@@ -168,9 +168,7 @@ def _fingerprint(examples: Sequence[Example]) -> str:
 
 
 def _conclude(counters: Counters, out: Path) -> None:
-    say(
-        f"Best on held-out data, at step {counters.best_step:,}: {describe_results(counters.best)}. The model is in {out}"
-    )
+    say(f"Best held out, at step {counters.best_step:,}: {describe_results(counters.best)}. The model is in {out}")
     if counters.best.get("n_labels_predicted") == 1:
         say(
             "Warning: the model has collapsed, and gives every held-out example the same label. "

@@ -159,7 +159,11 @@ class Tag(Task[TagExample, TagItem]):
         return self._logits(lesson).argmax(-1).tolist()
 
     def decode(self, example: TagExample, items: Sequence[TagItem], outputs: Sequence[Any]) -> Prediction:
-        tag_at = {unit: tag for item, row in zip(items, outputs, strict=True) for unit, tag in zip(item.units, row, strict=False)}
+        tag_at = {
+            unit: tag
+            for item, row in zip(items, outputs, strict=True)
+            for unit, tag in zip(item.units, row, strict=False)
+        }
         units, first_tags = list(tag_at), list(tag_at.values())
         if example.words is not None:  # a word has the tag of its first unit
             first_tags = [first_tags[bisect_left(units, (start, start))] for start, _ in example.words]

@@ -104,7 +104,7 @@ def _sequences(file: TextFile) -> Iterator[str]:
 
 def _find(source: str) -> Iterator[Path]:
     path = Path(source).expanduser()
-    matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH
+    matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
     require(matches, f"{source} does not exist, and matches no file")
     for match in matches:
         if match.is_dir():

@@ -33,7 +33,8 @@ class Optimizer:
             torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True),
             *([Muon(groups[True])] if groups[True] else []),
         ]
-        self.scaler = torch.amp.GradScaler(model.network.device.type, enabled=model.dtype == torch.float16)
+        # PyTorch's own first scale overflows, which would cost a short run its first steps.
+        self.scaler = torch.amp.GradScaler(model.network.device.type, 2.0**10, enabled=model.dtype == torch.float16)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()

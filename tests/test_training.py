@@ -1,0 +1,192 @@
+"""The training loop when things change or go wrong."""
+
+import errno
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import REFERENCE, close, json_rows, prose, same_weights
+
+import permlm
+from permlm import PermlmError
+from permlm.pretraining.job import PretrainingJob
+from permlm.text import store
+from permlm.training.learner import Learner
+from permlm.training.muon import Muon
+
+OPTIONS = {"init": REFERENCE / "tf-checkpoint", "steps": 6, "batch_size": 4, "seq_len": 16, "mem_len": 8}
+OPTIONS |= {"save_every": 2, "log_every": 1}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, corpus):
+    permlm.pretrain(corpus, folder := tmp_path_factory.mktemp("whole") / "run", **OPTIONS)
+    return folder
+
+
+@pytest.fixture
+def copy(tmp_path, whole):
+    return shutil.copytree(whole, tmp_path / "run")
+
+
+def rows_of(run):
+    return json_rows((run / "metrics.jsonl").read_text())
+
+
+def checkpoints(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def test_a_finished_run_says_so_and_can_be_extended(copy, whole, corpus, capsys):
+    assert same_weights(permlm.pretrain(corpus, copy, **OPTIONS), permlm.load(whole))
+    assert "is finished" in capsys.readouterr().err and rows_of(copy) == rows_of(whole)
+    permlm.pretrain(corpus, copy, **OPTIONS | {"steps": 9, "micro_batch": 1})
+    assert [row["step"] for row in rows_of(copy)] == list(range(1, 10))
+    assert checkpoints(copy) == ["step-00000008", "step-00000009"]
+
+
+def test_a_timed_run_resumes_with_the_time_it_has_left(copy, corpus, monkeypatch):
+    from permlm.training import loop
+
+    now, learn, spent = [0.0], Learner.learn, rows_of(copy)[-1]["seconds"]
+    monkeypatch.setattr(loop.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(Learner, "learn", lambda *arguments: (now.append(now.pop() + 1), learn(*arguments))[1])
+    permlm.pretrain(corpus, copy, **OPTIONS | {"steps": None, "minutes": (spent + 2.5) / 60})
+    assert rows_of(copy)[-1]["step"] == 9
+
+
+@pytest.mark.parametrize("file", ["state.safetensors", "state.json"])
+def test_a_corrupt_newest_checkpoint_is_reported_and_the_one_before_is_used(copy, whole, corpus, capsys, file):
+    path = copy / "checkpoints" / "step-00000006" / file
+    data = path.read_bytes()
+    path.write_bytes(data.replace(b'"step": 6', b'"step": 5') if file == "state.json" else data[:-9] + b"corrupted")
+    assert same_weights(permlm.pretrain(corpus, copy, **OPTIONS), permlm.load(whole))
+    assert "step-00000006 is corrupt" in capsys.readouterr().err and len(rows_of(copy)) == 6
+
+
+def test_a_run_without_a_sound_checkpoint_does_not_overwrite_its_model(copy, whole, corpus):
+    for path in copy.glob("checkpoints/*/state.safetensors"):
+        path.unlink()
+    with pytest.raises(PermlmError, match="every checkpoint"):
+        permlm.pretrain(corpus, copy, **OPTIONS)
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(PermlmError, match="no checkpoint"):
+        permlm.pretrain(corpus, copy, **OPTIONS)
+    assert same_weights(permlm.load(copy), permlm.load(whole))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"lr": 0.5}, "--lr was"), ({"batch_size": 2}, "--batch-size was 4, and is now 2"), ({"seed": 1}, "--seed"),
+     ({"mem_len": 0}, "--mem-len"), ({"dropout": 0.3}, "--dropout"), ({"add_tokens": "zebra"}, "tokenizer has changed"),
+     ({"documents": "line"}, "data has changed"), ({"valid": __file__}, "held-out data has changed")],
+)  # fmt: skip
+def test_changed_settings_are_refused_by_name(copy, whole, corpus, change, message):
+    with pytest.raises(PermlmError, match=message):
+        permlm.pretrain(corpus, copy, **OPTIONS | {"steps": 9} | change)
+    assert rows_of(copy) == rows_of(whole) and checkpoints(copy) == checkpoints(whole)
+
+
+def test_moved_text_is_accepted_and_changed_text_is_refused(tmp_path, copy, corpus):
+    permlm.pretrain(shutil.copy(corpus, tmp_path / "moved.txt"), copy, **OPTIONS)
+    (tmp_path / "moved.txt").write_text(prose(120, seed=1), encoding="utf-8")
+    with pytest.raises(PermlmError, match="data has changed"):
+        permlm.pretrain(tmp_path / "moved.txt", copy, **OPTIONS)
+
+
+def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(copy, whole, corpus, monkeypatch):
+    def write_half(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(PermlmError, match="No space left on device"):
+        patch.setattr(safetensors.torch, "save_file", write_half)
+        permlm.pretrain(corpus, copy, **OPTIONS | {"steps": 9})
+    assert checkpoints(copy) == checkpoints(whole)
+    assert same_weights(permlm.pretrain(corpus, copy, **OPTIONS), permlm.load(whole))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda loss: loss * torch.nan, "the loss is not finite at step 7"),
+        (lambda loss: loss + (loss * 0).sqrt(), "the gradient is not finite at step 7"),
+        (lambda loss: torch.empty(2**60, dtype=torch.uint8), "out of memory.*--micro-batch"),
+    ],
+)
+def test_a_step_that_fails_stops_before_its_update(copy, whole, corpus, monkeypatch, spoil, message):
+    forward = PretrainingJob.forward
+    monkeypatch.setattr(PretrainingJob, "forward", lambda *arguments: (spoil(forward(*arguments)[0]), None))
+    with pytest.raises(PermlmError, match=message):
+        permlm.pretrain(corpus, copy, **OPTIONS | {"steps": 9, "save_every": 1})
+    assert checkpoints(copy) == checkpoints(whole) and same_weights(permlm.load(copy), permlm.load(whole))
+
+
+def test_an_interrupted_preparation_leaves_no_store_and_starts_again(tmp_path, whole, corpus, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(store, "write_json", interrupt)
+        permlm.pretrain(corpus, tmp_path / "run", **OPTIONS)
+    assert not (tmp_path / "run" / "data").exists()
+    assert same_weights(permlm.pretrain(corpus, tmp_path / "run", **OPTIONS), permlm.load(whole))
+
+
+def test_batches_made_ahead_are_the_same_batches(tmp_path, whole, corpus, monkeypatch):
+    set_up = Learner.__init__
+    monkeypatch.setattr(
+        Learner, "__init__", lambda x, *more: set_up(x, *more) or setattr(x, "workshop", ThreadPoolExecutor(1))
+    )
+    assert same_weights(permlm.pretrain(corpus, tmp_path / "run", **OPTIONS), permlm.load(whole))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+)
+def test_half_precision_follows_the_float32_curve_and_resumes(tmp_path, corpus, device, precision):
+    options = OPTIONS | {"dropout": 0, "recipe": "paper"}
+    permlm.pretrain(corpus, tmp_path / "full", **options, device="cpu")
+    permlm.pretrain(corpus, tmp_path / "half", **options, device=device, precision=precision)
+    close(*([row["loss"] for row in rows_of(tmp_path / name)] for name in ("full", "half")), 0.15)
+    lm = permlm.pretrain(corpus, tmp_path / "half", **options | {"steps": 7}, device=device, precision=precision)
+    assert lm.fill("the <mask:2>") and lm.generate("the", 3) and lm.score("the cat " * 99).log_prob < 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_gpu_gives_the_numbers_of_the_cpu(run):
+    cpu, gpu, text = permlm.load(run, device="cpu"), permlm.load(run, device="cuda"), "The cat drinks milk. " * 50
+    close(gpu.score(text, "backward").log_prob, cpu.score(text, "backward").log_prob, 1e-2)
+    close(gpu.embed(text), cpu.embed(text), 1e-4)
+    assert gpu.fill("The <mask:2> milk.")[0].text == cpu.fill("The <mask:2> milk.")[0].text
+
+
+def test_compiled_layers_give_the_same_curve_and_tensorboard_gets_it(tmp_path, corpus, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    compile_layer = torch.nn.Module.compile  # traced as usual, but run without a C++ compiler
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda layer: compile_layer(layer, backend="aot_eager"))
+    options = OPTIONS | {"dropout": 0, "steps": 2}
+    permlm.pretrain(corpus, tmp_path / "plain", **options)
+    permlm.pretrain(corpus, tmp_path / "compiled", **options, compile=True, tensorboard=True)
+    logged = EventAccumulator(str(tmp_path / "compiled" / "tensorboard")).Reload().Scalars("loss")
+    close([event.value for event in logged], [row["loss"] for row in rows_of(tmp_path / "plain")], 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(8, 20), (20, 8)])
+def test_muon_takes_the_steps_of_pytorchs_own(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
+    optimizers = (
+        Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.1}]),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1),
+    )
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    close(ours, theirs, 0.01)  # theirs is in bfloat16
