@@ -46,6 +46,7 @@ FILES = {
     "index.csv": table([("", "text", "label"), *((i, *row) for i, row in enumerate(ROWS))]),
     "trailing.csv": table([(*row, "") for row in HEADED]),
     "floats.csv": table([HEADED[0], *((text, label + ".0" * (i % 3 == 0)) for i, (text, label) in enumerate(ROWS))]),
+    "totals.csv": table([*HEADED, ("Total", 8)]),
     "raw.tsv": "".join(f"{text}\t{label}\n" for text, label in HEADED),
     "rows.jsonl": "".join(json.dumps({"text": text, "label": float(label)}) + "\n" for text, label in ROWS),
     "rows.json": json.dumps([{"text": text, "label": int(label)} for text, label in ROWS], indent=1),
@@ -115,6 +116,8 @@ def test_every_repair_is_counted_with_an_example(tmp_path, capsys):
         ("classify", table(HEADED) + '"open, 1\nnext,0\n', "line 18: a quoted field is not closed"),
         ("classify", "text,label\n", "no rows"),
         ("classify", "", "empty"),
+        ("classify", "id,label\n1,a\n2,b\n3,a\n", "column of text is not clear"),
+        ("classify", "text,label\n,a\n,b\n,a\n", "'text' has no text in any row"),
         (
             "classify",
             table([("title", "summary", "label"), *((x, x, y) for x, y in ROWS)]),
@@ -161,7 +164,7 @@ def test_wrong_answer_offsets_are_repaired_and_counted(tmp_path, capsys):
         "context": "北京很大。我爱北京",
         "qas": [{"question": "哪里", "answers": [answer]} for answer in answers],
     }
-    paragraph["qas"][0]["answers"][0]["answer_start"] = 6
+    paragraph["qas"][0]["answers"][0]["answer_start"] = 6.0
     (tmp_path / "a.json").write_text(json.dumps({"data": [{"paragraphs": [paragraph]}]}))
     assert [example.span for example in read(tmp_path / "a.json", "qa")] == [(7, 9), None]
     assert capsys.readouterr().err.count("1 answer") == 2

@@ -86,7 +86,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
     elif annotation is bool:
         require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
     else:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else str(value) if name == "device" else value
+        # A path, a torch.device and a column's number all stand for their spelling.
+        value = str(value) if isinstance(value, os.PathLike) or name in ("device", "text", "label") else value
         require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
     return value
 

@@ -24,7 +24,10 @@ def build_app() -> App:
         help="XLNet for today's PyTorch: pretrain, fine-tune and use permutation language models.",
         version=permlm.__version__,
         help_format="plaintext",
-        default_parameter=Parameter(negative_iterable=(), negative_none=(), json_list=False, json_dict=False),
+        # `--valid held-out/*.txt` must take all that the shell makes of it, or the rest would be trained on.
+        default_parameter=Parameter(
+            consume_multiple=1, negative_iterable=(), negative_none=(), json_list=False, json_dict=False
+        ),
         suppress_keyboard_interrupt=False,
         result_action="return_none",
     )

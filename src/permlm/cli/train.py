@@ -1,5 +1,6 @@
 """The commands that make models."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -72,4 +73,4 @@ def finetune(
     permlm.finetune(name, data, task, out, **given(options))
 
 
-COMMANDS = [demo, prepare, pretrain, finetune]
+COMMANDS: list[Callable[..., None]] = [demo, prepare, pretrain, finetune]

@@ -1,8 +1,9 @@
 """The commands that use a model."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
-from itertools import tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -112,7 +113,7 @@ def fill(
         candidate: Rank this filling, where there would be a search. Repeat it; separate the fills of several gaps by |.
     """
     lm = open_model(model, options)
-    candidates = candidate and [entry.split("|") for entry in candidate]
+    candidates = [entry.split("|") for entry in candidate] if candidate else None
     for number, (line, place) in enumerate(texts_of(text, encoding), 1):
         if place and not line.strip():
             continue
@@ -206,23 +207,20 @@ def generate(
         suffix: Text to write towards.
         reencode_every: Read all text so far in both directions again, after every so many tokens.
     """
-    from permlm.inference.generate import BATCH_ROWS
+    from permlm.inference.generate import BATCH_ROWS, Generator
     from permlm.inference.questions import in_blocks
+    from permlm.inference.sampling import Sampling
 
-    lm = open_model(model, options)
-    choices: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    choices |= {"repetition_penalty": repetition_penalty, "min_tokens": min_tokens}
-    choices |= {"suffix": suffix, "reencode_every": reencode_every}
+    sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
+    writer = Generator(open_model(model, options)._model, sampling, max_tokens, min_tokens, suffix, reencode_every)
     if text != "-" and not json:
-        pieces = lm.stream(text, max_tokens, **choices)
-        print(printable(text), end="", flush=True)
-        for piece in pieces:
+        pieces = writer.stream(text)
+        for piece in chain([text + next(pieces, "")], pieces, [writer.ending, "\n"]):
             print(printable(piece), end="", flush=True)
-        print(printable(suffix or ""))
         return
     for prompts in in_blocks((line for line, _ in texts_of(text, encoding)), BATCH_ROWS):
-        for prompt, written in zip(prompts, lm.generate(prompts, max_tokens, **choices), strict=True):
-            whole = prompt + written + (suffix or "")
+        for prompt, written in zip(prompts, writer(prompts), strict=True):
+            whole = prompt + written + writer.ending
             if json:
                 print_json({"prompt": prompt, "continuation": written, "text": whole})
             else:
@@ -279,4 +277,4 @@ def export(
     say(f"Wrote {out}")
 
 
-COMMANDS = [evaluate, predict, fill, score, generate, embed, export]
+COMMANDS: list[Callable[..., None]] = [evaluate, predict, fill, score, generate, embed, export]

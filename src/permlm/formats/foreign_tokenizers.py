@@ -1,7 +1,6 @@
 """The tokenizers of transformers' folders: reading them, and writing ours in their format."""
 
 import base64
-import json
 import sys
 import unicodedata
 from pathlib import Path
@@ -104,7 +103,8 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
         (folder / tokenizer.file_name).write_bytes(tokenizer.serialised())
         settings["permlm_rules"] = tokenizer.settings()["rules"]
     else:
-        backend = tokenizers.Tokenizer.from_buffer(tokenizer.serialised())
+        assert isinstance(tokenizer, JsonTokenizer)
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     if model.head is not None and tokenizer.spaces == "pieces":
         _keep_units_apart(backend, model.head.config)
     cls, sep = name(special.cls), name(special.sep)
@@ -116,7 +116,7 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     if backend.post_processor is None or special.layout == "xlnet":
         named = [(cls, special.cls), (sep, special.sep)]
         backend.post_processor = tokenizers.processors.TemplateProcessing(single, pair, named)
-    (folder / "tokenizer.json").write_text(json.dumps(json.loads(backend.to_str())), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
 
 
@@ -155,7 +155,7 @@ def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokeniz
 
 
 def _normalisers(rules: Rules) -> list[normalizers.Normalizer]:
-    steps = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " ")]
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " ")]
     steps += [normalizers.Replace(Regex("``|''"), '"')] * rules.xlnet
     if rules.keep_accents:
         steps.append(normalizers.NFC())

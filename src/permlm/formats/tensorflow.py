@@ -1,6 +1,7 @@
 """The authors' releases: a TensorFlow checkpoint with xlnet_config.json and spiece.model, in a folder or a zip."""
 
 import json
+import lzma
 import re
 import zipfile
 import zlib
@@ -133,7 +134,16 @@ def _opened(path: Path) -> Iterator[tuple[_Release, str]]:
             else:
                 release = _Release(path, None if path.is_dir() else stack.enter_context(zipfile.ZipFile(path)))
                 yield release, release.index()
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
         raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
 
 
@@ -165,7 +175,7 @@ def read_tensorflow(path: Path) -> Model:
         users: dict[str, list[str]] = {}
         for name in shapes:
             users.setdefault(_entry_name(variable_of(name), entries, source), []).append(name)
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for shard in sorted({entries[variable].shard for variable in users}):
             data = f"{index.removesuffix('.index')}.data-{shard:05d}-of-{n_shards:05d}"
             size, wanted = release.size(data), [variable for variable in users if entries[variable].shard == shard]

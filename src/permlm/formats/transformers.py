@@ -45,9 +45,11 @@ def family_of(config: NetworkConfig) -> Family:
 
 def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
     settings = read_json(path := files.need("config.json"))
-    model_type = settings.get("model_type", "xlnet" if "d_inner" in settings else None)
-    supported = isinstance(model_type, str) and model_type in _FAMILIES
-    require(supported, f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(_FAMILIES)}")
+    model_type = str(settings.get("model_type", "xlnet" if "d_inner" in settings else None))
+    require(
+        model_type in _FAMILIES,
+        f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(_FAMILIES)}",
+    )
     return path, settings, _FAMILIES[model_type]
 
 
@@ -98,7 +100,7 @@ def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor
     found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
     bare = not any(name.startswith(f"{family.body}.{family.body_names['embeddings.tokens']}") for name in found)
     bare = bare and any(name.startswith(family.body_names["embeddings.tokens"]) for name in found)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in found.items():
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         if name.startswith("qa_outputs.") and len(tensor) == 2:
@@ -135,7 +137,7 @@ def _read_head(
     labels = [str(names[str(index)]) for index in range(len(names))] if task in ("classify", "tag") else []
     if task == "classify" and len(labels) == 1:
         task, labels = "regress", []
-    style = family.head_style(settings) | {"end_given_start": "qa_outputs.weight" not in tensors}
+    style: dict[str, Any] = dict(family.head_style(settings), end_given_start="qa_outputs.weight" not in tensors)
     ours = settings.get("permlm", {}).get("head") or {}
     return HeadConfig(task, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
 
@@ -160,6 +162,8 @@ def write_transformers(model: Model, folder: Path) -> None:
     ours = {"format_version": FORMAT_VERSION, "tied_biases": config.tied_biases}
     settings |= {"model_type": family.model_type, "architectures": [architecture], "vocab_size": config.vocab_size}
     settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
+    if config.relative and model.pretraining.mem_len:
+        settings["mem_len"] = model.pretraining.mem_len
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
 
     weights = {name: weight.detach() for name, weight in model.modules().named_parameters(remove_duplicate=False)}

@@ -19,6 +19,7 @@ from permlm.model.memory import Memory
 from permlm.model.network import NO_HEAD
 from permlm.settings import check_number
 from permlm.text.decoding import check_text
+from permlm.text.scripts import is_word_character
 
 MAX_TOKENS = 1_000_000
 BATCH_ROWS = 16
@@ -78,6 +79,12 @@ class Generator:
         if rest := self._spelled(prompt, row.written)[len(shown) :]:
             yield rest
 
+    @property
+    def ending(self) -> str:
+        """The suffix as it follows the written text: one that starts with a word starts a new word."""
+        suffix = check_text(self.suffix or "", "the suffix")
+        return " " * (self.model.tokenizer.spaces != "tokens" and is_word_character(suffix[:1])) + suffix
+
     def _spelled(self, prompt: str, ids: list[int]) -> str:
         text = self.model.tokenizer.continuation(ids)
         has_space = not prompt or prompt[-1].isspace()
@@ -133,7 +140,7 @@ class Generator:
         model = self.model
         if not self.suffix:
             return closing(model) if model.pretraining.objective == "mlm" else []
-        ids = model.tokenizer.tokenize(check_text(self.suffix, "the suffix"), continues=True).ids
+        ids = model.tokenizer.tokenize(self.ending, continues=True).ids
         if len(ids) > (room := window_of(model) // 4):
             say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
         return ids[:room] + closing(model)

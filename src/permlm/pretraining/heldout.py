@@ -4,7 +4,7 @@ It does not depend on the recipe or the seed, so runs with the same tokenizer, o
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -28,15 +28,19 @@ class HeldOut:
         self.length = min(self.windows.n_text, len(stream))
         every = max(1, math.ceil(len(stream) / max_tokens))
         self.starts = range(0, len(stream) - self.length + 1, self.length * every)
+        self.n_left_over = len(stream) % self.length if every == 1 else 0
 
-    def problems(self, starts: range) -> Iterator[Problem]:
+    def problems(self, starts: Iterable[int]) -> Iterator[Problem]:
         for start in starts:
-            yield self.windows.pose(np.random.default_rng(start), self.windows.window(start, length=self.length))
+            window = self.windows.window(start, length=min(self.length, self.n_tokens - start))
+            yield self.windows.pose(np.random.default_rng(start), window)
 
     def lessons(self, world: World) -> Iterator[Lesson]:
         starts, rows = self.starts[world.rank :: world.size], max(1, _BATCH_TOKENS // self.length)
         for first in range(0, len(starts), rows):
             yield self.windows.collate(list(self.problems(starts[first : first + rows])))
+        if self.n_left_over and world.rank == 0:
+            yield self.windows.collate(list(self.problems([self.n_tokens - self.n_left_over])))
 
     def measure(self, world: World, unigram: np.ndarray | None = None) -> dict[str, float]:
         """The mean loss in nats; with log-probabilities of the tokens in `unigram`, their loss on the same targets."""

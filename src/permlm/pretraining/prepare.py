@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from permlm.console import say
-from permlm.errors import require
+from permlm.errors import PermlmError, require
 from permlm.formats.loading import load_tokenizer
 from permlm.settings import CorpusOptions, PrepareOptions
 from permlm.storage import discard, require_unused
@@ -25,9 +26,19 @@ def open_source(sources: Sequence[str], options: CorpusOptions, without: object 
     return TokenStore.open(Path(stores[0]))
 
 
-def source_fingerprint(corpus: Corpus, options: PrepareOptions, tokenizer: Tokenizer | None) -> str:
+class Origin(NamedTuple):
+    """What a store is made from: fingerprints of the text, and of the tokenizer or of the settings to learn one."""
+
+    text: str
+    vocabulary: str
+
+    def __str__(self) -> str:
+        return f"{self.text}/{self.vocabulary}"
+
+
+def origin_of(corpus: Corpus, options: PrepareOptions, tokenizer: Tokenizer | None) -> Origin:
     vocabulary = tokenizer.fingerprint() if tokenizer else f"{options.vocab_size},{bool(options.characters)}"
-    return f"{corpus.fingerprint()}/{vocabulary}"
+    return Origin(corpus.fingerprint(), vocabulary)
 
 
 def store_for(
@@ -57,17 +68,19 @@ def _require_text(corpus: Corpus) -> None:
         if size >= MIN_CHARACTERS:
             return
     require(size, f"{corpus.name} has no text: it is empty")
-    require(False, f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed")
+    raise PermlmError(
+        f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed"
+    )
 
 
 def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> TokenStore:
     corpus = open_source(sources, options)
-    require(isinstance(corpus, Corpus), f"{sources[0]} is a prepared store already")
-    assert isinstance(corpus, Corpus)
+    if not isinstance(corpus, Corpus):
+        raise PermlmError(f"{sources[0]} is a prepared store already")
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     if not is_store(out):
         require_unused(out)
-    source = source_fingerprint(corpus, options, tokenizer)
+    source = str(origin_of(corpus, options, tokenizer))
     if is_store(out):
         same = TokenStore.open(out).source == source
         require(same, f"{out} already holds a store of other text or settings; choose another --out, or remove it")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from permlm.formats.loading import load_tokenizer
 from permlm.formats.model import Model, Pretraining
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
-from permlm.pretraining.prepare import open_source, source_fingerprint, store_for
+from permlm.pretraining.prepare import open_source, origin_of, store_for
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network, training_defaults
 from permlm.pretraining.start import continued_model, new_model
 from permlm.pretraining.stream import Stream, hold_out
@@ -43,7 +44,7 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions) -> Mod
         corpus = open_source(sources, options, without=valid)
         with open_run(out, "pretrain", world) as run:
             job, plan = _set_up(corpus, valid, run, options, world)
-            _conclude(train(job, plan, out, world), out)
+            _conclude(train(job, plan, run, world), out)
     return job.model
 
 
@@ -55,7 +56,7 @@ def _set_up(
     config = earlier.network.config if earlier else new_network(options, vocab_size=16, mask_id=0)
     recipe = choose_recipe(options, config, earlier.pretraining if earlier else None)
     defaults = training_defaults(options, config, recipe)
-    settings = {"recipe": options.recipe or "fast", "size": None if earlier else options.size or "tiny"}
+    settings: dict[str, Any] = {"recipe": options.recipe or "fast", "size": None if earlier else options.size or "tiny"}
     settings |= {"init": options.init, "positions": config.positions, "dropout": config.dropout} | asdict(recipe)
     settings |= Plan.of(options, defaults | {"steps": 1}, 1).fixed()
     settings |= {"vocab_size": options.vocab_size, "characters": bool(options.characters)}
@@ -85,7 +86,7 @@ def _set_up(
     if earlier is None:
         config = new_network(options, tokenizer.vocab_size, tokenizer.special.mask)
     model = earlier or new_model(config, tokenizer, None if options.recipe == "paper" else unigram)
-    world.first(lambda: run.bind({"network": asdict(config)}))
+    world.first(lambda: run.bind({"network": asdict(config), "token store": store.fingerprint}))
     model.pretraining = _pretraining(recipe, tokenizer, counts)
     model.card = {"settings": {name: value for name, value in settings.items() if value is not None}}
     place(model, options)
@@ -119,10 +120,9 @@ def _stored(
         return source
 
     def make() -> None:
-        fingerprint = source_fingerprint(source, options, tokenizer)
-        text, vocabulary = fingerprint.split("/")
-        run.bind(({"tokenizer": vocabulary} if name == "data" else {}) | {what: text})
-        store_for(source, run.folder / name, fingerprint, options, tokenizer, vocab_size)
+        origin = origin_of(source, options, tokenizer)
+        run.bind(({"tokenizer": origin.vocabulary} if name == "data" else {}) | {what: origin.text})
+        store_for(source, run.folder / name, str(origin), options, tokenizer, vocab_size)
 
     world.first(make)
     return TokenStore.open(run.folder / name)

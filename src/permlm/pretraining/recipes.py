@@ -70,7 +70,7 @@ def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pret
 
 def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> NetworkConfig:
     paper, size = options.recipe == "paper", options.size or "tiny"
-    values = SIZES[size] | {"vocab_size": vocab_size, "positions": options.positions or "relative"}
+    values: dict[str, Any] = dict(SIZES[size], vocab_size=vocab_size, positions=options.positions or "relative")
     values["dropout"] = 0.1 * paper if options.dropout is None else options.dropout
     if options.positions == "absolute":
         max_positions = choose_recipe(options, NetworkConfig(**values), None).seq_len

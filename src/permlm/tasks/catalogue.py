@@ -33,7 +33,7 @@ def read_examples(kind: type[Task], path: str, options: DataOptions, head: HeadC
 
 
 def evaluate_task(model: Model, paths: list[str], options: DataOptions) -> dict[str, float]:
-    task, head = task_of(model), model.head and model.head.config
+    task, head = task_of(model), model.head.config if model.head else None
     examples = [example for path in paths for example in read_examples(type(task), path, options, head)]
     results = {"n_examples": len(examples)} | task.metrics(examples, task.predict(examples))
     task.announce_cuts()

@@ -1,6 +1,7 @@
 """classify: one label for a text, or for a pair of texts."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -61,6 +62,8 @@ class Classify(TableTask):
             f"{first.place} and on: {len(labels):,} different labels in {len(examples):,} rows are not classes "
             f"(the limit is {MAX_LABELS:,}); check --label, or use --task regress",
         )
+        counts = Counter(example.label for example in examples)
+        report("Found", "one-row label", [f"{x.place}, {excerpt(x.label)}" for x in examples if counts[x.label] == 1])
         return HeadConfig("classify", labels, **cls.head_style(model, options), settings=dict(first.columns))
 
     def target(self, example: TableExample) -> float:
@@ -88,7 +91,8 @@ def _whole(label: str) -> str:
 
 
 def _key(label: str) -> str:
-    return _whole(label).casefold() if len(label) > 1 else label
+    label = _whole(unicodedata.normalize("NFKC", label))
+    return label.casefold() if len(label) > 1 else label
 
 
 def _natural_order(label: str) -> tuple[int, str]:

@@ -32,7 +32,7 @@ from permlm.training.run import open_run
 from permlm.training.world import join_world
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
-_FEWEST_STEPS, _MOST_EPOCHS = 200, 20  # a small data set gets more epochs by default
+_FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
 _ONLY_FOR = {
     "summary": ("classify", "regress", "choice"),
     "truncate": ("classify", "regress", "choice"),
@@ -56,7 +56,7 @@ def finetune(name: str | None, data: str, task_name: TaskName, out: Path, option
             torch.manual_seed(options.seed or 0)
             job, plan, fingerprints = _set_up(name, data, TASKS[task_name], options)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
-        _conclude(train(job, plan, out, world), out)
+        _conclude(train(job, plan, run, world), out)
     return place(read_model(out), options)
 
 

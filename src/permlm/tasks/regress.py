@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from permlm.console import excerpt
-from permlm.errors import require
+from permlm.errors import PermlmError, require
 from permlm.formats.model import Model
 from permlm.model.heads import HeadConfig
 from permlm.settings import DataOptions, FinetuneOptions
@@ -34,7 +34,7 @@ class Regress(TableTask):
         with_comma = [example for example in examples if "," in example.label]
         if with_comma and table.separator != ";" and all(_COULD_BE_THOUSANDS.fullmatch(x.label) for x in with_comma):
             place, label = with_comma[0].place, with_comma[0].label
-            require(False, f"{place}: the comma in {label} could mark decimals or thousands; write it without one")
+            raise PermlmError(f"{place}: the comma in {label} could mark decimals or thousands; write it without one")
         return [replace(example, label=_number(example)) for example in examples]
 
     @classmethod

@@ -11,7 +11,8 @@ from typing import Any
 from permlm.console import excerpt, report
 from permlm.errors import require
 from permlm.tasks.metrics import f1
-from permlm.tasks.task import Example, pick
+from permlm.tasks.task import Example, pick, pick_offset
+from permlm.text.corpus import JSON_SUFFIXES
 from permlm.text.decoding import TextFile, check_text, field_named
 from permlm.text.normalise import Span
 from permlm.text.tables import TABLE_SUFFIXES, read_records, read_table
@@ -36,7 +37,7 @@ class QaExample(Example):
 
 def question_records(file: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
     """One flat record for each question: from SQuAD's nested JSON, or the rows of JSON Lines or of a table."""
-    if file.suffix in TABLE_SUFFIXES and not file.suffix.startswith((".json", ".ndjson")):
+    if file.suffix in TABLE_SUFFIXES - JSON_SUFFIXES:
         table = read_table(file, ["question", "context"])
         yield from ((table.at(row), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows)
         return
@@ -59,7 +60,9 @@ def texts_of(record: Any, place: str) -> tuple[str, str]:
 
 
 def read_squad(file: TextFile) -> list[QaExample]:
-    examples, moved, absent = [], [], []
+    examples = []
+    moved: list[str] = []
+    absent: list[str] = []
     for place, record in question_records(file):
         passage, question = texts_of(record, place)
         impossible = pick(record, place, bool | int, "is_impossible", optional=True)
@@ -71,7 +74,7 @@ def read_squad(file: TextFile) -> list[QaExample]:
         for entry in listed:
             typed = str(pick(entry, place, str | int | float, "text"))
             require(text := typed.strip(), f"{place}: an answer is empty")
-            stated = (pick(entry, place, int, "answer_start", optional=True) or 0) + typed.index(text)
+            stated = pick_offset({"answer_start": 0} | entry, place, "answer_start") + typed.index(text)
             found = [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)]
             if stated not in found:
                 (moved if found else absent).append(f"{place}, {excerpt(text)}")

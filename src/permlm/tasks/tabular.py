@@ -55,6 +55,8 @@ def table_examples(
     ]
     for example in examples if labels else []:
         require(example.label, f"{example.place}: the label is missing")
+    for index in chosen.texts:
+        require(any(table.column(index)), f"{file}: the column {table.columns[index]!r} has no text in any row")
     report("Keeping", "empty text", [example.place for example in examples if not all(example.texts)])
     return table, examples
 

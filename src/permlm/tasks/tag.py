@@ -24,9 +24,9 @@ from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.chunks import Chunk, Scheme, chunks_of, scheme_of, tags_of
 from permlm.tasks.metrics import f1
 from permlm.tasks.tabular import text_inputs
-from permlm.tasks.task import Example, Item, Prediction, Task, pick
+from permlm.tasks.task import Example, Item, Prediction, Task, pick, pick_offset
 from permlm.text.conll import read_conll
-from permlm.text.corpus import JSON_LINES
+from permlm.text.corpus import JSON_SUFFIXES
 from permlm.text.decoding import TextFile, check_text
 from permlm.text.normalise import Span
 from permlm.text.scripts import WORD_PATTERN, is_unspaced, is_word_character, split_words
@@ -63,7 +63,7 @@ class Tag(Task[TagExample, TagItem]):
 
     @classmethod
     def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
-        examples = _from_json(file, options) if file.suffix in JSON_LINES | {".json"} else _from_conll(file, options)
+        examples = _from_json(file, options) if file.suffix in JSON_SUFFIXES else _from_conll(file, options)
         known = (
             {chunk.label for tag in head.labels for chunk in chunks_of([tag], scheme_of(head.labels))} if head else None
         )
@@ -128,7 +128,8 @@ class Tag(Task[TagExample, TagItem]):
         ]
         tags = tags_of([chunk for chunk in chunks if chunk.end > chunk.start], len(units), self.scheme)
         numbers = [self.labels.index(tag) if tag in self.labels else 0 for tag in tags]
-        ids, firsts = [], []
+        ids: list[int] = []
+        firsts = []
         for start, end in units:
             firsts.append(len(ids))
             ids += self._pieces(example.texts[0][start:end])
@@ -206,7 +207,10 @@ def _from_json(file: TextFile, options: DataOptions) -> list[TagExample]:
             record, place, list, *[options.label] if options.label else ["spans", "entities", "labels", "label"]
         ):
             named = dict(zip(("start", "end", "label"), entry, strict=False)) if isinstance(entry, list) else entry
-            start, end = pick(named, place, int, "start", "start_offset"), pick(named, place, int, "end", "end_offset")
+            start, end = (
+                pick_offset(named, place, "start", "start_offset"),
+                pick_offset(named, place, "end", "end_offset"),
+            )
             require(
                 0 <= start < end <= len(text) and text[start:end].strip(),
                 f"{place}: the span {start}-{end} covers no text, or leaves it",

@@ -1,5 +1,6 @@
 """What a fine-tuning task has to say: how to read examples, encode them, score them and decode them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
+from permlm.console import excerpt
 from permlm.errors import PermlmError
 from permlm.formats.model import Model
 from permlm.inference.embed import packed_batch
@@ -138,3 +140,11 @@ def pick(record: Any, place: str, kind: Any, *names: str, optional: bool = False
             return record[key]
     if not optional:
         raise PermlmError(f"{place}: the field '{names[0]}' is missing")
+
+
+def pick_offset(record: Any, place: str, *names: str) -> int:
+    """As `pick`, for a whole number that may have been written 4.0 or "4"."""
+    value = pick(record, place, int | float | str, *names)
+    if not re.fullmatch(r"-?\d{1,12}(\.0*)?", str(value).strip()):
+        raise PermlmError(f"{place}: the field '{names[0]}' must be a whole number, not {excerpt(value)}")
+    return int(float(value))

@@ -128,7 +128,8 @@ def _guess_texts(table: Table, candidates: list[int], n_texts: int | None) -> li
     if len(pairs) == 1 and n_texts != 1:
         return pairs[0]
     named = [index for name, index in names.items() if name in _TEXTS]
-    found = named if named and n_texts != 2 else wordy or [i for i in candidates if len(candidates) == 1]
+    words = [index for index in candidates if not all(map(is_number, table.column(index)))]
+    found = named if named and n_texts != 2 else wordy or words
     if len(found) == (n_texts or 1) or (len(found) == 2 and not table.has_header and n_texts is None):
         return found
     raise _ambiguous(table, "text", "--text (twice for a pair)", found)

@@ -14,6 +14,7 @@ from permlm.storage import digest
 from permlm.text.decoding import TextFile, text_field
 
 JSON_LINES = {".jsonl", ".ndjson"}
+JSON_SUFFIXES = JSON_LINES | {".json"}  # a .json file that is named outright may hold lines too
 _FASTA = {".fasta", ".fa", ".faa", ".fna", ".fas"}
 _IN_FOLDERS = {"", ".txt", ".text", ".md", ".rst"} | JSON_LINES | _FASTA
 _OUR_FOLDERS = {"run.json", "store.json", "permlm.json"}  # a run inside the corpus folder is not part of the corpus
@@ -34,7 +35,7 @@ class Corpus:
             if paths.pop(held_out.path.resolve(), None):
                 say(f"{held_out} is held out, so it is left out of the training text")
         require(paths, f"{self.name} has no files besides those of --valid")
-        self.files = [TextFile(path, options.encoding) for path in paths.values()]
+        self.files: list[TextFile] = [TextFile(path, options.encoding) for path in paths.values()]
 
     def __iter__(self) -> Iterator[Line]:
         for file in self.files:
@@ -59,7 +60,7 @@ class Corpus:
 
     def _texts(self, file: TextFile) -> Iterator[str]:
         """The file's lines, with an empty one wherever a document ends."""
-        if file.suffix in JSON_LINES:
+        if file.suffix in JSON_SUFFIXES:
             for number, record in file.records():
                 text = text_field(record, self.options.text_field or "text", file.at(number))
                 yield from filter(str.strip, text.replace("\r", "\n").split("\n"))

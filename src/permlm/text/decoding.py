@@ -96,7 +96,7 @@ class TextFile:
         raw = io.BufferedReader(raw, _SAMPLE_BYTES)
         stack.callback(raw.detach)
         if raw.peek(2)[:2] == b"\x1f\x8b":
-            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _SAMPLE_BYTES)  # type: ignore[arg-type]
+            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _SAMPLE_BYTES)
         if self.encoding is None:
             self.encoding = self._guess(raw, can_rewind)
         try:

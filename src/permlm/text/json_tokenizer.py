@@ -16,6 +16,7 @@ class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(self, definition: bytes, source: object = "the tokenizer") -> None:
+        self._definition = definition  # kept as it is, so that the fingerprint outlives the library's version
         try:
             content = json.loads(definition)
             if content["model"].get("type") == "Unigram":
@@ -40,10 +41,9 @@ class JsonTokenizer(Tokenizer):
 
     def _ensure(self, *names: str) -> int:
         """The id of the first of `names` that exists; failing that, the last one is added."""
-        if (token := self._id(*names)) is not None:
-            return token
-        self.backend.add_special_tokens([names[-1]])
-        return self.backend.token_to_id(names[-1])
+        while (token := self._id(*names)) is None:
+            self.backend.add_special_tokens([names[-1]])
+        return token
 
     def _specials(self) -> Specials:
         mask, pad = self._ensure("[MASK]", "<mask>"), self._ensure("[PAD]", "<pad>")
@@ -87,7 +87,7 @@ class JsonTokenizer(Tokenizer):
         return JsonTokenizer(backend.to_str().encode())
 
     def serialised(self) -> bytes:
-        return self.backend.to_str().encode()
+        return self._definition
 
     def _decode(self, ids: list[int]) -> str:
         text = self.backend.decode(ids, skip_special_tokens=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from permlm.text.corpus import JSON_LINES
+from permlm.text.corpus import JSON_SUFFIXES
 from permlm.text.decoding import TextFile, check_text, field_named, text_field
 
 
@@ -24,7 +24,7 @@ class InputRow:
 
 def input_rows(file: TextFile, name: str | None) -> Iterator[InputRow]:
     """A row for every line, empty ones included."""
-    is_json = True if name or file.suffix in JSON_LINES else None if str(file.path) == "-" else False
+    is_json = True if name or file.suffix in JSON_SUFFIXES else None if str(file.path) == "-" else False
     for number, line in enumerate(file.lines(), 1):
         if is_json is None and line.strip():  # a pipe has no name to tell by
             is_json = _is_text_record(line)

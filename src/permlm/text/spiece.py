@@ -34,7 +34,8 @@ class SentencePieceTokenizer(Tokenizer):
                 if name not in ids:
                     ids[name] = len(self.proto.pieces)
                     self.proto.pieces.add(piece=name, type=Piece.CONTROL)
-            self._processor = SentencePieceProcessor(model_proto=self.serialised())
+                    model = self.proto.SerializeToString()
+            self._model, self._processor = model, SentencePieceProcessor(model_proto=model)
         except (DecodeError, RuntimeError, ValueError, OSError) as error:
             raise PermlmError(f"{source} is not a whole SentencePiece model: {error}") from error
         if not self.proto.HasField("normalizer_spec"):  # the last field, so the one that a cut file lacks
@@ -111,7 +112,7 @@ class SentencePieceTokenizer(Tokenizer):
         return SentencePieceTokenizer(proto.SerializeToString(), self.rules)
 
     def serialised(self) -> bytes:
-        return self.proto.SerializeToString()
+        return self._model
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"rules": asdict(self.rules)}

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from permlm.console import Meter
 from permlm.errors import require
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.corpus import Corpus, Line
-from permlm.text.tokenizer import Tokenizer
+from permlm.text.tokenizer import Specials, Tokenizer
 from permlm.text.vocabulary import cut_at_spaces, read_tokenizer
 
 STORE_FILE = "store.json"
@@ -83,29 +83,41 @@ def _mapped(path: Path, dtype: str, length: int) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
+class _Part(NamedTuple):
+    """A line; or a piece of a long one, so that memory does not grow with the line."""
+
+    text: str
+    mid_word: bool
+    end: list[int]  # the mark after it, if it ends its line
+    ends_document: bool
+
+
 def encode_lines(lines: Iterable[Line], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of ids, each with the indices in it after which a document ends."""
-    for batch in _batches(lines):
-        *short, last = batch
-        rows = tokenizer.encode_batch([line.text for line in short])
-        # Only the last line of a batch can be long. It goes in parts, which bounds the tokenizer's own memory.
-        first_part, *other_parts = cut_at_spaces(last.text, _LONG_LINE)
-        rows.append(tokenizer.encode(first_part))
-        for part in other_parts:
-            rows[-1] += tokenizer.tokenize(part, continues=True).ids
-        for row, line in zip(rows, batch, strict=True):
-            row.append(tokenizer.special.document_end if line.ends_document else tokenizer.special.line_end)
+    for batch in _batches(_parts(lines, tokenizer.special)):
+        rows = tokenizer.encode_batch(["" if part.mid_word else part.text for part in batch])
+        for row, part in zip(rows, batch, strict=True):
+            row += (tokenizer.tokenize(part.text, continues=True).ids if part.mid_word else []) + part.end
         ends = np.cumsum([len(row) for row in rows])
         ids = np.fromiter(chain.from_iterable(rows), np.int64, count=ends[-1])
-        yield ids, ends[[line.ends_document for line in batch]]
+        yield ids, ends[[part.ends_document for part in batch]]
 
 
-def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
+def _parts(lines: Iterable[Line], special: Specials) -> Iterator[_Part]:
+    for line, ends_document in lines:
+        done = 0
+        for text in cut_at_spaces(line, _LONG_LINE):
+            mid_word, done = done > 0 and text[0] != " ", done + len(text)
+            end = [special.document_end if ends_document else special.line_end] if done == len(line) else []
+            yield _Part(text, mid_word, end, ends_document and bool(end))
+
+
+def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
     batch, size = [], 0
-    for line in lines:
-        batch.append(line)
-        size += len(line.text) + 20  # a short line costs more than its characters
-        if size >= _BATCH_CHARS or len(line.text) > _LONG_LINE:
+    for part in parts:
+        batch.append(part)
+        size += len(part.text) + 20  # a short line costs more than its characters
+        if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0
     if batch:

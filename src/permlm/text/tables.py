@@ -9,11 +9,11 @@ from typing import Any
 
 from permlm.console import excerpt, report
 from permlm.errors import PermlmError, import_extra, require
-from permlm.text.corpus import JSON_LINES
+from permlm.text.corpus import JSON_LINES, JSON_SUFFIXES
 from permlm.text.decoding import TextFile, check_text
 from permlm.text.delimited import Row, read_delimited, usual_width
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".xlsx", ".parquet"} | JSON_LINES
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".parquet"} | JSON_SUFFIXES
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _HEADER_SEARCH = 12  # rows
 
@@ -46,7 +46,7 @@ def is_number(cell: str) -> bool:
 def read_table(file: TextFile, likely_names: Iterable[str]) -> Table:
     """A row near the top with one of the `likely_names` is taken for the header."""
     require(not file.path.is_dir(), f"{file} is a folder, where a table is expected")
-    if file.suffix in JSON_LINES or file.suffix == ".json":
+    if file.suffix in JSON_SUFFIXES:
         return _from_records(file, read_records(file), "line" if file.suffix in JSON_LINES else "record")
     if file.suffix == ".parquet":
         return _from_records(file, list(enumerate(_read_parquet(file), 1)), "row")
@@ -136,6 +136,8 @@ def _from_rows(file: TextFile, rows: list[Row], separator: str, likely_names: se
     skipped = [f"{unit} {row.line}, {excerpt(separator.join(row.cells))}" for row in rows[:start]]
     report(f"{file}: skipped", "title row", skipped)
     body = rows[start + (header is not None) :]
+    if body and _is_total(body[-1]) and len(body) > 1:
+        report(f"{file}: skipped", "row of totals", [f"{unit} {body.pop().line}"])
     require(body, f"{file} has a header but no rows")
     width = usual_width(body) if header is None else len(rows[header].cells)
     names = [""] * width if header is None else rows[header].cells
@@ -150,6 +152,10 @@ def _from_rows(file: TextFile, rows: list[Row], separator: str, likely_names: se
     columns = [names[index] or str(number) for number, index in enumerate(used, 1)]
     body = [Row(row.line, [row.cells[index] for index in used]) for row in body]
     return Table(str(file), columns, body, header is not None, separator, unit)
+
+
+def _is_total(row: Row) -> bool:
+    return [plain_name(cell) for cell in row.cells if cell and not is_number(cell)] in (["total"], ["合计"], ["总计"])
 
 
 def _first_whole_row(rows: list[Row]) -> int:

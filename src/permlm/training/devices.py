@@ -20,7 +20,7 @@ def find_device(name: str | None) -> torch.device:
     known = kind in ("cpu", "cuda", "mps") and (index.isdecimal() or not index)
     require(known, f"unknown --device {name!r}: choose auto, cpu, cuda, cuda:N or mps")
     if kind == "cuda":
-        number, count = int(index or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        number, count = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
         require(number < count, f"--device cuda:{number} is not available: PyTorch finds {count} CUDA device(s)")
         return torch.device("cuda", number)
     require(kind == "cpu" or torch.backends.mps.is_available(), "--device mps is not available here; try --device cpu")

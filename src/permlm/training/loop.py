@@ -18,6 +18,7 @@ from permlm.training.job import Job
 from permlm.training.journal import Journal
 from permlm.training.learner import Learner
 from permlm.training.plan import Plan
+from permlm.training.run import Run
 from permlm.training.world import World
 
 _SAVE_SECONDS = 60
@@ -33,8 +34,9 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def train(job: Job, plan: Plan, folder: Path, world: World) -> Counters:
-    """Train, or go on training, and leave the model in `folder`."""
+def train(job: Job, plan: Plan, run: Run, world: World) -> Counters:
+    """Train, or go on training, and leave the model in the run's folder."""
+    folder, run.worth_keeping = run.folder, True
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
         stack.enter_context(torch.random.fork_rng(devices=[]))

@@ -17,12 +17,14 @@ from permlm.training.world import World
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 _LOCK = ".lock"
-_MADE_BEFORE_TRAINING = ("data", "valid", "metrics.jsonl", "checkpoints", RUN_FILE, _LOCK)
+_FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network")
+_MADE_BEFORE_TRAINING = ("data", "valid", RUN_FILE, _LOCK)
 
 
 class Run:
     def __init__(self, folder: Path, command: str) -> None:
         self.folder, self.command = folder, command
+        self.worth_keeping = (folder / RUN_FILE).exists()
 
     @property
     def started(self) -> bool:
@@ -34,7 +36,7 @@ class Run:
         for name, value in identity.items() if self.started else []:
             before = header["identity"].get(name)
             if before != value:
-                change = f"its {name} has changed" if name in ("data", "held-out data", "tokenizer", "network") else ""
+                change = f"its {name} has changed" if name in _FINGERPRINTS else ""
                 raise PermlmError(
                     f"cannot resume {self.folder}: {change or f'{flag(name)} was {before}, and is now {value}'}. "
                     "Use the earlier settings and files, or another --out"
@@ -78,14 +80,14 @@ class Run:
 
 @contextmanager
 def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
-    """Hold the folder for this run. If it is refused before it has trained, it leaves nothing behind."""
+    """Hold the folder for this run. A new run that is refused before it trains leaves nothing behind."""
     run, lock = Run(folder, command), filelock.FileLock(folder / _LOCK)
     try:
         is_new = world.first(lambda: run._claim(lock))
         try:
             yield run
         except PermlmError:
-            if world.rank == 0 and not run.started and not (folder / "metrics.jsonl").exists():
+            if world.rank == 0 and not run.worth_keeping:
                 lock.release()
                 for name in _MADE_BEFORE_TRAINING:
                     remove(folder / name)
