@@ -19,6 +19,7 @@ import transformers
 from permlm.api import LanguageModel
 from permlm.formats.model import Model, Pretraining
 from permlm.formats.xlnet import XLNet
+from permlm.model.batch import Batch
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.network import Network
 from permlm.pretraining.heldout import HeldOut
@@ -108,11 +109,22 @@ def scoring(device, rows=32, length=64):
     return lambda: lm.score(texts), theirs
 
 
+def encoding(device, rows, length):
+    model, peer = models("base", 32_000, device)
+    ids = torch.randint(32_000, (rows, length), device=device)
+    return torch.no_grad()(lambda: model.network(Batch(ids))), torch.no_grad()(
+        lambda: peer.transformer(ids, use_mems=False)
+    )
+
+
 WORK = {
     "small-step": lambda device: training_step("small", 8000, rows=8, seq_len=256, mem_len=128, device=device),
     "base-step": lambda device: training_step("base", 32_000, rows=2, seq_len=512, mem_len=384, device=device),
     "generation": generation,
     "scoring": scoring,
+    "encode-2x512": lambda device: encoding(device, 2, 512),
+    "encode-8x128": lambda device: encoding(device, 8, 128),
+    "encode-1x16": lambda device: encoding(device, 1, 16),
 }
 
 
@@ -132,18 +144,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 50), metavar="N")
-    parser.add_argument("--only", nargs="+", choices=WORK, default=["small-step", "generation", "scoring"])
+    parser.add_argument("--only", nargs="+", choices=WORK, default=[name for name in WORK if name != "base-step"])
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {args.device}, float32, ", end="")
     print(f"{torch.get_num_threads()} threads; medians of {args.rounds} rounds after a warm-up, with their range\n")
-    print(f"{'':12}{'permlm':24}{'transformers':24}ratio")
+    print(f"{'':14}{'permlm':24}{'transformers':24}ratio")
     for name in args.only:
         sides = WORK[name](args.device)
         rounds = [[seconds(work, args.device) for work in sides] for _ in range(args.rounds + 1)][1:]
         ours, theirs = zip(*rounds, strict=True)
         ratios = [peer / own for own, peer in rounds]
-        print(f"{name:12}{spread(ours, ' s'):24}{spread(theirs, ' s'):24}{spread(ratios, '×')}", flush=True)
+        print(f"{name:14}{spread(ours, ' s'):24}{spread(theirs, ' s'):24}{spread(ratios, '×')}", flush=True)
 
 
 if __name__ == "__main__":

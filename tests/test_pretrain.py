@@ -9,6 +9,7 @@ from helpers import CHINESE, QUICK, REFERENCE, close, json_rows, prose, same_wei
 
 import permlm
 from permlm import PermlmError
+from permlm.inference.reading import window_of
 
 FLAGS = ["--steps", 2, "--batch-size", 4, "--seq-len", 16, "--vocab-size", 120]
 
@@ -133,6 +134,20 @@ def test_added_terms_become_single_tokens_and_the_old_ones_keep_their_weights(tm
     assert lm.tokenizer.encode("the zebrafish New York北京") == [20, 500, 502, 501]
     close(lm.hidden_states([20, 30]), before.hidden_states([20, 30]))
     assert lm.log_probs([500, 20], [0]).shape == (1, 503)
+    assert window_of(lm._model) == 512  # short training windows do not shrink what it reads
+
+
+def test_a_tokenizer_json_without_special_tokens_gets_them(tmp_path, corpus):
+    import tokenizers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train([str(corpus)], vocab_size=300, show_progress=False)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    options = {"steps": 1, "recipe": "paper", "predict_fraction": 1, "tokenizer": tmp_path / "tokenizer.json"}
+    permlm.pretrain(corpus, tmp_path / "run", **options)
+    lm = permlm.load(tmp_path / "run")
+    assert lm.tokenizer.encode("café <sep>") == backend.encode("café <sep>").ids
+    assert lm.tokenizer.vocab_size == backend.get_vocab_size() + 6 and lm.fill("The <mask>.")
 
 
 def test_a_saved_model_loads_the_same_and_overwrites_nothing(tmp_path, run):

@@ -47,6 +47,7 @@ FILES = {
     "trailing.csv": table([(*row, "") for row in HEADED]),
     "floats.csv": table([HEADED[0], *((text, label + ".0" * (i % 3 == 0)) for i, (text, label) in enumerate(ROWS))]),
     "totals.csv": table([*HEADED, ("Total", 8)]),
+    "joined.csv": table([*HEADED[:6], HEADED[0], *HEADED[6:]]),
     "raw.tsv": "".join(f"{text}\t{label}\n" for text, label in HEADED),
     "rows.jsonl": "".join(json.dumps({"text": text, "label": float(label)}) + "\n" for text, label in ROWS),
     "rows.json": json.dumps([{"text": text, "label": int(label)} for text, label in ROWS], indent=1),
@@ -88,6 +89,11 @@ def test_unbalanced_quotes_in_a_tsv_lose_no_row(tmp_path, closing):
     rows = [('"It starts here', "0"), *ROWS[4:], (closing, "1")]
     (tmp_path / "a.tsv").write_text("".join(f"{text}\t{label}\n" for text, label in [HEADED[0], *rows]))
     assert pairs(read(tmp_path / "a.tsv")) == rows
+
+
+def test_texts_that_look_like_a_header_or_like_rows_stay_texts(tmp_path):
+    (tmp_path / "a.csv").write_text('label,text\n0,text\n1,"one\ntwo, three"\n0,a b\n')
+    assert pairs(read(tmp_path / "a.csv")) == [("text", "0"), ("one\ntwo, three", "1"), ("a b", "0")]
 
 
 def test_pairs_with_decimal_commas_and_no_header(tmp_path):

@@ -124,6 +124,12 @@ def test_a_step_that_fails_stops_before_its_update(copy, whole, corpus, monkeypa
     assert checkpoints(copy) == checkpoints(whole) and same_weights(permlm.load(copy), permlm.load(whole))
 
 
+def test_a_last_step_that_ruins_the_weights_is_not_saved(tmp_path, corpus):
+    with pytest.raises(PermlmError, match="not finite"):
+        permlm.pretrain(corpus, tmp_path / "run", **OPTIONS | {"steps": 1, "lr": 1e30})
+    assert not (tmp_path / "run" / "permlm.json").exists()
+
+
 def test_an_interrupted_preparation_leaves_no_store_and_starts_again(tmp_path, whole, corpus, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -24,6 +24,11 @@ class Pretraining:
     seq_len: int = 512
     mem_len: int = 0
     text_end: int | None = None  # the token that it has learned to expect between texts; None for foreign weights
+    earlier_seq_len: int = 0  # the longest window of the pretraining that --init continued
+
+    @property
+    def longest_seq_len(self) -> int:
+        return max(self.seq_len, self.earlier_seq_len)
 
     def __post_init__(self) -> None:
         require(self.objective in ("plm", "clm", "mlm"), f"unknown objective {self.objective!r}")

@@ -12,7 +12,7 @@ _SHORTEST_WINDOW = 128
 
 def window_of(model: Model) -> int:
     config = model.network.config
-    return max(model.pretraining.seq_len, _SHORTEST_WINDOW) if config.relative else config.max_positions
+    return max(model.pretraining.longest_seq_len, _SHORTEST_WINDOW) if config.relative else config.max_positions
 
 
 def longest_pass(model: Model) -> int:
@@ -22,7 +22,7 @@ def longest_pass(model: Model) -> int:
 
 
 def empty_memory(model: Model) -> Memory:
-    length = model.pretraining.mem_len or model.pretraining.seq_len
+    length = model.pretraining.mem_len or model.pretraining.longest_seq_len
     return Memory.empty(model.network.config, 1, length, model.network.device)
 
 

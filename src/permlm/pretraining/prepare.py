@@ -12,7 +12,7 @@ from permlm.storage import discard, require_unused
 from permlm.text.corpus import Corpus
 from permlm.text.store import TokenStore, is_store
 from permlm.text.tokenizer import Tokenizer
-from permlm.text.vocabulary import learn_tokenizer
+from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE, learn_tokenizer
 
 MIN_CHARACTERS = 200
 
@@ -85,5 +85,5 @@ def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> Token
         same = TokenStore.open(out).source == source
         require(same, f"{out} already holds a store of other text or settings; choose another --out, or remove it")
         say(f"{out} is prepared already")
-    store_for(corpus, out, source, options, tokenizer, 8000)
+    store_for(corpus, out, source, options, tokenizer, DEFAULT_VOCAB_SIZE)
     return TokenStore.open(out)

@@ -6,24 +6,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from permlm.console import say
 from permlm.errors import require
 from permlm.formats.loading import load_tokenizer
 from permlm.formats.model import Model, Pretraining
+from permlm.model.config import NetworkConfig
+from permlm.pretraining.data import DataMaker, Source
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
-from permlm.pretraining.prepare import open_source, origin_of, store_for
+from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network, training_defaults
 from permlm.pretraining.start import continued_model, new_model
-from permlm.pretraining.stream import Stream, hold_out
 from permlm.pretraining.windows import Windows
 from permlm.settings import PretrainOptions
-from permlm.text.corpus import Corpus
-from permlm.text.store import TokenStore
-from permlm.text.tokenizer import Tokenizer
+from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
 from permlm.training.checkpoints import Counters
 from permlm.training.devices import find_device, place
 from permlm.training.loop import train
@@ -49,88 +47,48 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions) -> Mod
 
 
 def _set_up(
-    corpus: Corpus | TokenStore, valid: Corpus | TokenStore | None, run: Run, options: PretrainOptions, world: World
+    corpus: Source, valid: Source | None, run: Run, options: PretrainOptions, world: World
 ) -> tuple[PretrainingJob, Plan]:
-    # Settings first: they are refused before any long work.
+    # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
     earlier = continued_model(options) if options.init else None
-    config = earlier.network.config if earlier else new_network(options, vocab_size=16, mask_id=0)
+    config = earlier.network.config if earlier else new_network(options, vocab_size=1, mask_id=0)
     recipe = choose_recipe(options, config, earlier.pretraining if earlier else None)
-    defaults = training_defaults(options, config, recipe)
-    settings: dict[str, Any] = {"recipe": options.recipe or "fast", "size": None if earlier else options.size or "tiny"}
-    settings |= {"init": options.init, "positions": config.positions, "dropout": config.dropout} | asdict(recipe)
-    settings |= Plan.of(options, defaults | {"steps": 1}, 1).fixed()
-    settings |= {"vocab_size": options.vocab_size, "characters": bool(options.characters)}
+    defaults = training_defaults(options, config, recipe) | {"minutes": _DEFAULT_MINUTES}
+    plan = Plan.of(options, defaults, steps_per_epoch=1)
+    settings = _settings(options, config, recipe) | plan.fixed()
     world.first(lambda: run.bind(settings))
 
     tokenizer = earlier.tokenizer if earlier else load_tokenizer(options.tokenizer) if options.tokenizer else None
-    vocab_size = 32_000 if config.width > 256 else 8000
-    store = _stored(corpus, "data", run, options, tokenizer, vocab_size, world)
-    tokenizer = store.tokenizer
-    needed = 2 * (recipe.seq_len + recipe.mem_len) + 64
-    require(
-        len(store.tokens) >= needed,
-        f"too little text: {len(store.tokens):,} tokens, where --seq-len {recipe.seq_len} needs at least {needed:,}",
-    )
-    counts = np.array(store.counts)
-    if valid is None:
-        world.first(lambda: run.bind({"held-out data": None}))
-        training, held_out = hold_out(store)
-        counts -= np.bincount(held_out.read(0, len(held_out)), minlength=len(counts))
-    else:
-        valid_store = _stored(valid, "valid", run, options, tokenizer, vocab_size, world)
-        training, held_out = Stream(store.tokens), Stream(valid_store.tokens)
+    maker = DataMaker(run, options, world, vocab_size=32_000 if config.width > 256 else DEFAULT_VOCAB_SIZE)
+    data = maker.make(corpus, valid, tokenizer, recipe)
 
-    n_rows = earlier.network.config.vocab_size if earlier else tokenizer.vocab_size
-    smoothed = np.pad(counts, (0, n_rows - len(counts))) + 1.0
-    unigram = np.log(smoothed / smoothed.sum())
     if earlier is None:
-        config = new_network(options, tokenizer.vocab_size, tokenizer.special.mask)
-    model = earlier or new_model(config, tokenizer, None if options.recipe == "paper" else unigram)
-    world.first(lambda: run.bind({"network": asdict(config), "token store": store.fingerprint}))
-    model.pretraining = _pretraining(recipe, tokenizer, counts)
+        config = new_network(options, data.tokenizer.vocab_size, data.tokenizer.special.mask)
+    world.first(lambda: run.bind({"network": asdict(config)}))
+    unigram = data.unigram(config.vocab_size)
+    model = place(earlier or new_model(config, data.tokenizer, None if options.recipe == "paper" else unigram), options)
+    earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
+    model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
     model.card = {"settings": {name: value for name, value in settings.items() if value is not None}}
-    place(model, options)
 
-    batch_size = options.batch_size or defaults["batch_size"]
-    windows = Windows(training, tokenizer, recipe, model.framed, batch_size, options.seed or 0)
-    default_steps = max(100, math.ceil(_DEFAULT_EPOCHS * windows.steps_per_epoch))
-    plan = Plan.of(options, defaults | {"minutes": _DEFAULT_MINUTES, "steps": default_steps}, windows.steps_per_epoch)
+    windows = Windows(data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed)
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (config.width * config.n_layers)))
-    return PretrainingJob(model, windows, HeldOut(model, held_out, recipe.seq_len, max_tokens), unigram), plan
+    job = PretrainingJob(model, windows, HeldOut(model, data.held_out, recipe.seq_len, max_tokens), unigram)
+    defaults["steps"] = max(100, math.ceil(_DEFAULT_EPOCHS * windows.steps_per_epoch))
+    return job, Plan.of(options, defaults, windows.steps_per_epoch)
 
 
-def _stored(
-    source: Corpus | TokenStore,
-    name: str,
-    run: Run,
-    options: PretrainOptions,
-    tokenizer: Tokenizer | None,
-    vocab_size: int,
-    world: World,
-) -> TokenStore:
-    """The source as a store: the user's own, or the run's folder `name`, which one process makes."""
-    what = "data" if name == "data" else "held-out data"
-    if isinstance(source, TokenStore):
-        own = source.tokenizer
-        fits = tokenizer is None or tokenizer.fingerprint() == own.fingerprint()
-        require(fits, f"{source.folder} was prepared with another tokenizer than this run's; give the text itself")
-        asks = tokenizer is None and (options.vocab_size or options.characters)
-        require(not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters")
-        world.first(lambda: run.bind({"tokenizer": own.fingerprint(), what: source.fingerprint}))
-        return source
-
-    def make() -> None:
-        origin = origin_of(source, options, tokenizer)
-        run.bind(({"tokenizer": origin.vocabulary} if name == "data" else {}) | {what: origin.text})
-        store_for(source, run.folder / name, str(origin), options, tokenizer, vocab_size)
-
-    world.first(make)
-    return TokenStore.open(run.folder / name)
-
-
-def _pretraining(recipe: Recipe, tokenizer: Tokenizer, counts: np.ndarray) -> Pretraining:
-    text_end = max(tokenizer.special.line_end, tokenizer.special.document_end, key=lambda token: counts[token])
-    return Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, text_end)
+def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:
+    """What a resumed run must keep, under the names of the flags."""
+    return {
+        "recipe": options.recipe or "fast",
+        "size": None if options.init else options.size or "tiny",
+        "init": options.init,
+        "positions": config.positions,
+        "dropout": config.dropout,
+        "vocab_size": options.vocab_size,
+        "characters": bool(options.characters),
+    } | asdict(recipe)
 
 
 def _conclude(counters: Counters, out: Path) -> None:

@@ -1,6 +1,7 @@
 """`permlm finetune`, from the options to the best model."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -33,6 +34,7 @@ from permlm.training.world import join_world
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
+_RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to each width
 _ONLY_FOR = {
     "summary": ("classify", "regress", "choice"),
     "truncate": ("classify", "regress", "choice"),
@@ -41,16 +43,7 @@ _ONLY_FOR = {
 
 
 def finetune(name: str | None, data: str, task_name: TaskName, out: Path, options: FinetuneOptions) -> Model:
-    check_choice("task", task_name, TaskName)
-    require((name is None) != (options.size is None), "give either a MODEL, or --size to train a new network")
-    for option in ("tokenizer", "vocab_size", "characters"):
-        require(
-            name is None or not getattr(options, option), f"{flag(option)} goes with --size; a MODEL has its tokenizer"
-        )
-    for option, tasks in _ONLY_FOR.items():
-        require(
-            task_name in tasks or not getattr(options, option), f"{flag(option)} is only for --task {', '.join(tasks)}"
-        )
+    _check(name, task_name, options)
     with join_world(find_device(options.device)) as world, open_run(out, "finetune", world) as run:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(options.seed or 0)
@@ -58,6 +51,16 @@ def finetune(name: str | None, data: str, task_name: TaskName, out: Path, option
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
     return place(read_model(out), options)
+
+
+def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> None:
+    check_choice("task", task_name, TaskName)
+    require((name is None) != (options.size is None), "give either a MODEL, or --size to train a new network")
+    for option in options.given():
+        is_vocabulary = option in ("tokenizer", "vocab_size", "characters")
+        require(name is None or not is_vocabulary, f"{flag(option)} goes with --size; a MODEL has its tokenizer")
+        tasks = _ONLY_FOR.get(option, [task_name])
+        require(task_name in tasks, f"{flag(option)} is only for --task {', '.join(tasks)}")
 
 
 def _set_up(
@@ -93,11 +96,8 @@ def _set_up(
     settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
     model.card = {"settings": settings | {"max_examples": options.max_examples} | plan.fixed()}
     fingerprints = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
-    return (
-        job,
-        plan,
-        fingerprints | {"tokenizer": model.tokenizer.fingerprint(), "network": asdict(model.network.config)},
-    )
+    fingerprints["tokenizer"] = model.tokenizer.fingerprint()
+    return job, plan, fingerprints | {"network": asdict(model.network.config)}
 
 
 def _untrained(examples: Sequence[Example], options: FinetuneOptions) -> Model:
@@ -114,9 +114,11 @@ def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions) -> Mode
     config, earlier = model.network.config, model.head and model.head.config
     dropout = (config.dropout or 0.1) if options.dropout is None else options.dropout
     config, weights = replace(config, lm_head=False, dropout=dropout), model.weights()
-    if earlier and replace(earlier, labels=sorted(earlier.labels), settings={}) == replace(
-        head, labels=sorted(head.labels), settings={}
-    ):
+
+    def job_of(head: HeadConfig) -> HeadConfig:
+        return replace(head, labels=sorted(head.labels), settings={})
+
+    if earlier and job_of(earlier) == job_of(head):
         say("The model's own head fits this task, so training goes on from it")
         return rebuilt(replace(model, head=make_head(config, replace(head, labels=earlier.labels))), config, weights)
     model = replace(model, head=make_head(config, head))
@@ -142,17 +144,15 @@ def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -
 
 
 def _defaults(job: FinetuningJob, optimizer: str | None) -> dict[str, Any]:
-    """Wider and deeper pretrained networks take smaller steps."""
+    """Wider networks take smaller steps."""
     config = job.model.network.config
-    lr = next(
-        lr for width, lr in ((128, 1e-3), (256, 4e-4), (512, 1e-4), (768, 4e-5), (2**31, 2e-5)) if config.width <= width
-    )
-    epochs = max(job.task.defaults["epochs"], min(_MOST_EPOCHS, -(-_FEWEST_STEPS // job.steps_per_epoch)))
+    lr = next(lr for width, lr in _RATES.items() if config.width <= width)
+    epochs = max(job.task.defaults["epochs"], min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / job.steps_per_epoch)))
     return {
         "batch_size": job.batch_size,
         "epochs": epochs,
         "optimizer": "adamw",
-        "lr": lr * job.task.defaults.get("lr_factor", 1) * (3 if optimizer == "muon" else 1),
+        "lr": lr * (3 if optimizer == "muon" else 1),
         "warmup": 0.1,
         "cooldown": 1.0,
         "weight_decay": 0.01,

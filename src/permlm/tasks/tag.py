@@ -52,7 +52,7 @@ class TagItem(Item):
 
 class Tag(Task[TagExample, TagItem]):
     metric = "f1"
-    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512, "lr_factor": 3}
+    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512}
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)

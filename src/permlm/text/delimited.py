@@ -27,16 +27,16 @@ def read_delimited(file: TextFile) -> tuple[list[Row], str]:
         separator = _separator(lines[:_SAMPLE_LINES], "\t" if file.suffix in (".tsv", ".tab") else ",")
     literal = [Row(number, line.split(separator)) for number, line in enumerate(lines, 1)]
     quoted, error = _parse(lines, separator, strict=True)
-    if error is None and not (_n_ragged(literal) == 0 and usual_width(literal) == usual_width(quoted) > 1):
-        return (quoted if _n_ragged(quoted) <= _n_ragged(literal) or separator != "\t" else literal), separator
-    # Every line is a whole row. If quotes would join some of them, those quotes are part of the text.
     if error is None:
-        return (quoted if len(quoted) == len(literal) else literal), separator
+        # A TSV is often written with no quoting at all. If each of its lines is a whole row, quotes that would join
+        # some of them are part of the text.
+        joins_rows = len(quoted) < len(literal) and _n_ragged(literal) == 0 and usual_width(literal) > 1
+        is_literal = separator == "\t" and (joins_rows or _n_ragged(quoted) > _n_ragged(literal))
+        return literal if is_literal else quoted, separator
     if separator == "\t" or _n_ragged(literal) == 0:
         return literal, separator
-    line = quoted[-1].line if quoted else 1
     raise PermlmError(
-        f'{file.at(line)}: a quoted field is not closed properly ({error}); write a quote inside one as ""'
+        f'{file.at(quoted[-1].line)}: a quoted field is not closed properly ({error}); write a quote inside one as ""'
     )
 
 

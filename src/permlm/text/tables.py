@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from permlm.console import excerpt, report
@@ -136,8 +137,12 @@ def _from_rows(file: TextFile, rows: list[Row], separator: str, likely_names: se
     skipped = [f"{unit} {row.line}, {excerpt(separator.join(row.cells))}" for row in rows[:start]]
     report(f"{file}: skipped", "title row", skipped)
     body = rows[start + (header is not None) :]
+    if header is not None:  # as in files that were joined
+        again = [row for row in body if row.cells == rows[header].cells]
+        report(f"{file}: skipped", "repeated header", [f"{unit} {row.line}" for row in again])
+        body = [row for row in body if row.cells != rows[header].cells]
     if body and _is_total(body[-1]) and len(body) > 1:
-        report(f"{file}: skipped", "row of totals", [f"{unit} {body.pop().line}"])
+        report(f"{file}: skipped", "total", [f"{unit} {body.pop().line}"])
     require(body, f"{file} has a header but no rows")
     width = usual_width(body) if header is None else len(rows[header].cells)
     names = [""] * width if header is None else rows[header].cells
@@ -169,14 +174,15 @@ def _find_header(rows: list[Row], likely_names: set[str]) -> int | None:
     whole = [i for i, row in enumerate(rows[:_HEADER_SEARCH]) if sum(map(bool, row.cells)) >= min(2, n_filled)]
 
     def below(index: int, column: int) -> list[str]:
-        return [row.cells[column] for row in rows[index + 1 :] if len(row.cells) > column and row.cells[column]]
+        others = (row.cells for row in rows[index + 1 :] if row.cells != rows[index].cells)
+        return [cells[column] for cells in others if len(cells) > column and cells[column]]
 
-    def could_name(index: int) -> bool:
-        """Names are short, are not numbers, and do not come again among the values."""
+    def names_in(index: int) -> list[str]:
+        """Its cells that do not come again among the values; none if any cell is a number or a long text."""
         cells = [(column, cell) for column, cell in enumerate(rows[index].cells) if cell]
-        return all(
-            len(cell) <= 60 and not is_number(cell) and cell not in below(index, column) for column, cell in cells
-        )
+        if any(len(cell) > 60 or is_number(cell) for _, cell in cells):
+            return []
+        return [cell for column, cell in cells if cell not in below(index, column)]
 
     def stands_out(index: int) -> bool:
         """Its cell is the only word in a column of numbers, or the only stranger in a column of labels."""
@@ -185,5 +191,6 @@ def _find_header(rows: list[Row], likely_names: set[str]) -> int | None:
             values and (all(map(is_number, values)) or 4 * len(set(values)) <= len(values)) for values in columns
         )
 
-    named = (i for i in whole if likely_names & set(map(plain_name, rows[i].cells)) and could_name(i))
-    return next(named, next((i for i in whole[:1] if could_name(i) and stands_out(i)), None))
+    named = (i for i in whole if likely_names & set(map(plain_name, names_in(i))))
+    odd = (i for i in whole[:1] if names_in(i) == list(filter(None, rows[i].cells)) and stands_out(i))
+    return next(chain(named, odd), None)

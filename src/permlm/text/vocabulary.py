@@ -20,6 +20,7 @@ from permlm.text.normalise import Rules
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import FORMAT_VERSION, SETTINGS_FILE, XLNET_SPECIALS, Tokenizer
 
+DEFAULT_VOCAB_SIZE = 8000
 SAMPLE_CHARS = 8_000_000  # a tokenizer is learned from a sample of at most this size
 _PART_CHARS = 1000  # SentencePiece passes over long lines, so it is given them in parts
 
@@ -35,7 +36,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return SentencePieceTokenizer(read_bytes(path := folder / SentencePieceTokenizer.file_name), rules, path)
 
 
-def learn_tokenizer(lines: Iterable[str], options: VocabularyOptions, default_size: int = 8000) -> Tokenizer:
+def learn_tokenizer(
+    lines: Iterable[str], options: VocabularyOptions, default_size: int = DEFAULT_VOCAB_SIZE
+) -> Tokenizer:
     if options.characters:
         return _character_tokenizer(lines, options.vocab_size)
     return _unigram_tokenizer(_sample(lines), options.vocab_size or default_size)

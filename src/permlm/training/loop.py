@@ -1,5 +1,6 @@
 """The one training loop: resume, then update, evaluate, log and save until the plan is done."""
 
+import math
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from permlm.console import Meter, say
+from permlm.errors import require
 from permlm.formats.folder import write_model
 from permlm.training.checkpoints import Counters, newest_sound_checkpoint, read_checkpoint, write_checkpoint
 from permlm.training.devices import explaining_out_of_memory
@@ -117,6 +119,10 @@ class _Loop:
     def _evaluate(self) -> dict[str, float]:
         counters, key = self.counters, self.job.best_by
         counters.latest = results = self.job.evaluate(self.world)
+        require(
+            all(map(math.isfinite, results.values())),
+            f"the held-out results are not finite at step {counters.step:,}, so it was not saved. Try a lower --lr",
+        )
         sign, key = (1, key) if key else (-1, "loss")
         if not counters.best or sign * results[key] >= sign * counters.best[key]:
             counters.best, counters.best_step = results, counters.step
