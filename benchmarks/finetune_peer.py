@@ -53,8 +53,9 @@ def main():
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    hf.set_seed(0)
+    hf.set_seed(args.seed)
 
     tagging = args.task == "tag"
     train, dev = map(read_conll if tagging else read_sentences, [args.train, args.dev])

@@ -4,11 +4,13 @@ KILL_AT=step:N or save:N sends SIGKILL to the last process before step N + 1, or
 the checkpoint of step N. KILL_ONCE names a file that, once made, spares a restarted process.
 """
 
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -35,9 +37,29 @@ def finish(processes):
 
 
 def launch(arguments, size, **environment):
-    """Start the processes as torchrun would, without the seconds that its own import takes."""
-    world = {"WORLD_SIZE": size, "MASTER_PORT": free_port()}
-    return finish([start(arguments, RANK=rank, **world, **environment) for rank in range(size)])
+    """Start the processes as torchrun would. They fork from a server that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "matplotlib.figure", "permlm.api", "permlm.cli.main"])
+    environment |= LOOPBACK | {"WORLD_SIZE": size, "MASTER_PORT": free_port()}
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, str(rank)) for rank in range(size)]
+        processes = [
+            context.Process(target=_forked, args=(arguments, environment | {"RANK": rank}, log))
+            for rank, log in enumerate(logs)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(timeout=120)
+            process.kill()
+            process.join()
+        return [(process.exitcode, log.read_text()) for process, log in zip(processes, logs, strict=True)]
+
+
+def _forked(arguments, environment, log):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    sys.stderr = log.open("w", buffering=1)
+    _run([str(argument) for argument in arguments])
 
 
 def _arm(moment, number):
@@ -65,10 +87,14 @@ def _arm(moment, number):
     Learner.learn, checkpoints.write_json = learn_or_die, write_or_die
 
 
-if __name__ == "__main__":
-    from permlm.cli.main import main
+def _run(arguments):
+    from permlm.cli.main import run
 
     if "KILL_AT" in os.environ:
         moment, number = os.environ["KILL_AT"].split(":")
         _arm(moment, int(number))
-    main()
+    sys.exit(run(arguments))
+
+
+if __name__ == "__main__":
+    _run(sys.argv[1:])

@@ -167,6 +167,12 @@ def test_greedy_generation_takes_the_likeliest_token_at_every_step(objective, po
     assert (lm.log_probs(ids, range(3, 15))[:, 9:].argmax(1) + 9).tolist() == ids[3:15]
 
 
+def test_a_suffix_guides_the_last_half_window_of_a_long_text():
+    lm = random_lm()
+    first, second = (lm.generate("a", 70, seed=0, suffix=suffix * 20) for suffix in "bc")
+    assert len(first) == 70 and first[:6] == second[:6] and first[6:64] != second[6:64]
+
+
 def test_reencoding_reads_the_text_so_far_as_context():
     lm, text = random_lm(), "ab"
     for _ in range(10):

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -210,12 +211,17 @@ def test_what_would_change_the_numbers_is_refused_by_name(tmp_path, settings, te
 def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path, monkeypatch):
     import huggingface_hub
 
+    class NotFound(Exception):
+        response = SimpleNamespace(status_code=404)
+
     asked = []
 
     def download(name, file, revision, local_files_only):
         asked.append((file, revision))
         if name == "someone/unreachable":
             raise ConnectionError("no route")
+        if local_files_only or (name == "someone/mirrored" and file == "spiece.model"):
+            raise OSError("absent") from NotFound()
         return REFERENCE / "hf-checkpoint" / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -226,6 +232,7 @@ def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path,
     assert asked == [
         (file, "v2") for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors")
     ]
+    assert permlm.load("someone/mirrored").tokenizer.encode("the") == [20]
     with pytest.raises(PermlmError, match=r"someone/unreachable.*cannot be reached"):
         permlm.load("someone/unreachable")
 
@@ -308,3 +315,14 @@ def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, fa
     assert lm.predict(
         [{"text": TEXT, "context": TEXT, "question": "cat", "options": ["the", "milk"]} if task != "tag" else TEXT]
     )[0]
+
+
+def test_real_fine_tuned_checkpoints_predict_directly():
+    assert (
+        from_hub("distilbert/distilbert-base-uncased-finetuned-sst-2-english").predict("I loved it")["label"]
+        == "POSITIVE"
+    )
+    spans = from_hub("dslim/bert-base-NER").predict("Wolfgang Schmidt lives in New York.")["spans"]
+    assert [(span["text"], span["label"]) for span in spans] == [("Wolfgang Schmidt", "PER"), ("New York", "LOC")]
+    question = {"question": "Where does he live?", "context": "Wolfgang lives in New York, and works."}
+    assert from_hub("distilbert/distilbert-base-cased-distilled-squad").predict(question)["answer"] == "New York"

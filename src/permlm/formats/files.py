@@ -29,6 +29,8 @@ class Hub(Folder):
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
         self._trouble: str | None = None  # why the hub did not answer
+        self._exists = False
+        self._unreachable = False  # then only the cache is asked, so that a dead network is waited for once
 
     def __str__(self) -> str:
         return self.name + (f" at revision {self.revision}" if self.revision else "")
@@ -37,20 +39,26 @@ class Hub(Folder):
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            # After one failure only the cache is asked, so that a dead network is waited for once.
-            cache_only = self._trouble is not None
-            return Path(hf_hub_download(self.name, name, revision=self.revision, local_files_only=cache_only))
+            path = hf_hub_download(self.name, name, revision=self.revision, local_files_only=self._unreachable)
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError as error:
             raise PermlmError(f"the hub has no revision {self.revision!r} of {self.name}") from error
         except Exception as error:  # the client lets its HTTP library's errors through
-            cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            unreachable = f"the hub cannot be reached ({str(cause).partition(chr(10))[0][:120]})"
-            refused = f"the hub refused it (HTTP {status}: no such model, or no permission)"
-            self._trouble = self._trouble or (refused if status in (401, 403, 404) else unreachable)
+            self._note(error.__cause__ or error)
             return None
+        self._exists = True
+        return Path(path)
+
+    def _note(self, cause: BaseException) -> None:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status == 404 and self._exists:  # a mirror's way to say that just this file is absent
+            return
+        if status in (401, 403, 404):
+            self._trouble = f"the hub refused it (HTTP {status}: no such model or revision, or no permission)"
+        elif not self._unreachable:
+            self._unreachable = True
+            self._trouble = f"the hub cannot be reached ({str(cause).partition(chr(10))[0][:120]})"
 
     def need(self, *names: str) -> Path:
         path = self.first(*names)

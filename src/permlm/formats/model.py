@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from permlm.errors import PermlmError, require
 from permlm.model.config import NetworkConfig
@@ -73,13 +74,20 @@ class Model:
                 self.modules().train()
 
 
+class _NoInitialisation(TorchFunctionMode):
+    """Drawing random numbers on the meta device does nothing, but takes seconds of imports to do it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if getattr(func, "__module__", None) == "torch.nn.init" else func(*args, **kwargs or {})
+
+
 def skeleton(config: NetworkConfig, tokenizer: Tokenizer, pretraining: Pretraining, head: HeadConfig | None) -> Model:
     """A model whose weights have shapes but take no memory yet."""
     require(
         tokenizer.vocab_size <= config.vocab_size,
         f"the tokenizer has {tokenizer.vocab_size:,} tokens, but the embedding has only {config.vocab_size:,} rows",
     )
-    with torch.device("meta"):
+    with torch.device("meta"), _NoInitialisation():
         return Model(Network(config), tokenizer, pretraining, None if head is None else make_head(config, head))
 
 

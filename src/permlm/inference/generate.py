@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +36,22 @@ class _Row:
     memory: Memory | None = None
     written: list[int] = field(default_factory=list)
     done: bool = False
+
+    def take(self, token: int, ends: set[int]) -> None:
+        self.done = token in ends
+        if not self.done:
+            self.tokens.append(token)
+            self.ranks.append(self.ranks[-1] + 1 if self.ranks else 1)
+            self.written.append(token)
+
+
+class _Stretch(NamedTuple):
+    """Tokens that are written with one cache."""
+
+    steps: range
+    gap: int  # positions between the row's tokens and those after
+    after: list[int]
+    reencode: bool
 
 
 @dataclass(frozen=True)
@@ -97,62 +114,59 @@ class Generator:
         return _Row(self.sampling.generator(prompt), ids, [0] * len(ids))
 
     def _write(self, rows: list[_Row]) -> Iterator[None]:
-        """Yields after each token. A round fills up to half a window; then the window moves on."""
-        model, half = self.model, window_of(self.model) // 2
-        special, suffix = model.tokenizer.special, self._suffix_ids()
+        """Yields after each token."""
+        model, special = self.model, self.model.tokenizer.special
         ends = set() if model.pretraining.text_end is None or self.suffix else {special.line_end, special.document_end}
-        ordinary_V = ordinary_tokens(model)
-        may_end_V = ordinary_V.clone()
-        may_end_V[list(ends)] = True
-        step, every = 0, self.reencode_every or MAX_TOKENS + 1
-        while step < self.max_tokens and (live := [row for row in rows if not row.done]):
-            left = self.max_tokens - step
-            count = min(left, half, every - step % every)
-            ahead = min(left, half) if model.pretraining.objective == "mlm" or suffix else count
-            after = suffix if left <= half else closing(model) if model.pretraining.objective == "mlm" else []
+        text_V = ordinary_tokens(model)
+        text_or_end_V = text_V.clone()
+        text_or_end_V[list(ends)] = True
+        for stretch in self._stretches():
+            live = [row for row in rows if not row.done]
             with model.evaluating():
-                canvases = [self._canvas(row, count, ahead, after, reencode=step % every == 0) for row in live]
-                steps = begin(model, canvases, self._memory(live))
-            for turn in range(count):
-                log_probs_BV = steps.log_probs.masked_fill(
-                    ~(may_end_V if step >= self.min_tokens else ordinary_V), -math.inf
-                )
-                chosen = [
-                    special.pad if row.done else self.sampling.choose(log_probs_V, row.tokens, row.rng)
-                    for row, log_probs_V in zip(live, log_probs_BV, strict=True)
-                ]
-                for row, token in zip(live, chosen, strict=True):
-                    row.done = row.done or token in ends
+                steps = begin(model, [self._canvas(row, stretch) for row in live], self._memory(live))
+            for step in stretch.steps:
+                allowed_V = text_or_end_V if step >= self.min_tokens else text_V
+                log_probs_BV = steps.log_probs.masked_fill(~allowed_V, -math.inf)
+                for row, log_probs_V in zip(live, log_probs_BV, strict=True):
                     if not row.done:
-                        row.tokens.append(token)
-                        row.ranks.append(row.ranks[-1] + 1 if row.ranks else 1)
-                        row.written.append(token)
-                step += 1
+                        row.take(self.sampling.choose(log_probs_V, row.tokens, row.rng), ends)
                 yield
                 if all(row.done for row in live):
                     return
-                if turn + 1 < count:
+                if step + 1 in stretch.steps:
+                    chosen = [special.pad if row.done else row.tokens[-1] for row in live]
                     with model.evaluating():
                         steps.advance(torch.tensor(chosen, device=model.network.device))
 
-    def _suffix_ids(self) -> list[int]:
-        """What stands after the last token to be written."""
-        model = self.model
-        if not self.suffix:
-            return closing(model) if model.pretraining.objective == "mlm" else []
-        ids = model.tokenizer.tokenize(self.ending, continues=True).ids
-        if len(ids) > (room := window_of(model) // 4):
-            say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
-        return ids[:room] + closing(model)
+    def _stretches(self) -> Iterator[_Stretch]:
+        """Each fills at most half a window. They depend on no row, so neither does a row's text on its batch."""
+        model, half, suffix = self.model, window_of(self.model) // 2, self._suffix_ids()
+        always_after = closing(model) if model.pretraining.objective == "mlm" else []
+        step, every = 0, self.reencode_every or MAX_TOKENS + 1
+        while left := self.max_tokens - step:
+            count = min(left, half, every - step % every)
+            if suffix and left > half:  # the last stretch, which sees the suffix, is a whole one
+                count = min(count, left - half)
+            after = suffix if suffix and left <= half else always_after
+            yield _Stretch(range(step, step + count), min(left, half) if after else count, after, step % every == 0)
+            step += count
 
-    def _canvas(self, row: _Row, count: int, ahead: int, after: list[int], reencode: bool) -> Canvas:
-        """`count` targets, in a gap of `ahead` positions between the row's tokens and those `after` it."""
+    def _suffix_ids(self) -> list[int]:
+        if not self.suffix:
+            return []
+        ids = self.model.tokenizer.tokenize(self.ending, continues=True).ids
+        if len(ids) > (room := window_of(self.model) // 4):
+            say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
+        return ids[:room] + closing(self.model)
+
+    def _canvas(self, row: _Row, stretch: _Stretch) -> Canvas:
+        steps, gap, after, reencode = stretch
         if reencode:
             row.ranks = [0] * len(row.tokens)
-        self._move_window(row, room=window_of(self.model) - ahead - len(after))
+        self._move_window(row, room=window_of(self.model) - gap - len(after))
         length = len(row.tokens)
-        positions = [*range(length), *range(length + ahead, length + ahead + len(after))]
-        return Canvas(row.tokens + after, positions, row.ranks + [0] * len(after), range(length, length + count))
+        positions = [*range(length), *range(length + gap, length + gap + len(after))]
+        return Canvas(row.tokens + after, positions, row.ranks + [0] * len(after), range(length, length + len(steps)))
 
     def _move_window(self, row: _Row, room: int) -> None:
         model, excess = self.model, len(row.tokens) - max(room, 1)
