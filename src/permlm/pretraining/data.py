@@ -1,6 +1,7 @@
 """A run's text: its token stores, split into what is trained on and what is held out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,23 +63,27 @@ class DataMaker:
         held_counts = np.bincount(held_out.read(0, len(held_out)), minlength=len(store.counts))
         return Data(store.tokenizer, training, held_out, store.counts - held_counts)
 
-    def _bind(self, fingerprints: dict[str, str | None]) -> None:
+    def _bind(self, fingerprints: dict[str, Any]) -> None:
         self.world.first(lambda: self.run.bind(fingerprints))
 
     def _store(self, source: Source, folder: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
         options = self.options
+
+        def identity(vocabulary: str, text: str) -> dict[str, Any]:
+            return {"tokenizer": vocabulary, role: text} if role == "data" else {role: text}
+
         if isinstance(source, TokenStore):
             own = source.tokenizer.fingerprint()
             fits = tokenizer is None or tokenizer.fingerprint() == own
             require(fits, f"{source.folder} was prepared with another tokenizer than this run's; give the text itself")
             asks = tokenizer is None and (options.vocab_size or options.characters)
             require(not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters")
-            self._bind(({"tokenizer": own} if role == "data" else {}) | {role: source.fingerprint})
+            self._bind(identity(own, source.fingerprint))
             return source
 
         def write() -> None:
             origin = origin_of(source, options, tokenizer)
-            self.run.bind(({"tokenizer": origin.vocabulary} if role == "data" else {}) | {role: origin.text})
+            self.run.bind(identity(origin.vocabulary, origin.text))
             store_for(source, self.run.folder / folder, str(origin), options, tokenizer, self.vocab_size)
 
         self.world.first(write)
