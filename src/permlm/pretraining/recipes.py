@@ -1,6 +1,6 @@
 """The two recipes, as defaults that the user's options override."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from permlm.errors import require
@@ -73,8 +73,8 @@ def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> Netw
     values: dict[str, Any] = dict(SIZES[size], vocab_size=vocab_size, positions=options.positions or "relative")
     values["dropout"] = 0.1 * paper if options.dropout is None else options.dropout
     if options.positions == "absolute":
-        max_positions = choose_recipe(options, NetworkConfig(**values), None).seq_len
-        return NetworkConfig(**values, max_positions=max_positions, mask_id=mask_id)
+        config = NetworkConfig(**values, mask_id=mask_id)
+        return replace(config, max_positions=choose_recipe(options, config, None).seq_len)
     # Short windows never show long distances. Clamping lets the network read longer ones all the same.
     return NetworkConfig(**values, clamp_len=None if paper else (options.seq_len or 64) // 2)
 
