@@ -1,6 +1,6 @@
 """permlm beside transformers: the same shapes, threads and precision, in turns, in one run.
 
-    python benchmarks/speed.py [--device cuda] [--rounds 5] [--only small-step generation]
+    python benchmarks/speed.py [--device cuda] [--rounds 5] [--only small-step scoring]
 
 Weights and tokens are random, which changes no timing. transformers gets its best case: a compact target mapping,
 masks built beforehand, and the same fused AdamW.
@@ -83,7 +83,7 @@ def training_step(size, vocab_size, rows, seq_len, mem_len, device):
     return lambda: learner.learn(next(steps), 1.0), theirs
 
 
-def generation(device, n_tokens=32):
+def generation(device, n_tokens):
     """Greedy, after a prompt of 128 tokens, whose reading is included."""
     model, peer = models("base", 32_000, device)
     lm, prompt = LanguageModel(model), text_of(128)
@@ -120,7 +120,8 @@ def encoding(device, rows, length):
 WORK = {
     "small-step": lambda device: training_step("small", 8000, rows=8, seq_len=256, mem_len=128, device=device),
     "base-step": lambda device: training_step("base", 32_000, rows=2, seq_len=512, mem_len=384, device=device),
-    "generation": generation,
+    "generate-32": lambda device: generation(device, 32),
+    "generate-64": lambda device: generation(device, 64),
     "scoring": scoring,
     "encode-2x512": lambda device: encoding(device, 2, 512),
     "encode-8x128": lambda device: encoding(device, 8, 128),
