@@ -34,7 +34,8 @@ def test_every_objective_scheme_and_recipe_trains_and_saves_what_it_returns(
 ):
     options = {"objective": objective, "positions": positions, "recipe": recipe, "batch_size": 3, "seq_len": 17}
     lm = permlm.pretrain(corpus, tmp_path / "run", **QUICK | options)
-    assert same_weights(lm, loaded := permlm.load(tmp_path / "run"))
+    loaded = permlm.load(tmp_path / "run")
+    assert same_weights(lm, loaded)
     close(loaded.score("The cat drinks milk.").log_prob, lm.score("The cat drinks milk.").log_prob, 1e-4)
 
 
