@@ -58,9 +58,8 @@ def joint(lm, ids, targets):
 
 
 def close(first, second, tolerance=2e-5):
-    torch.testing.assert_close(
-        torch.as_tensor(first).double(), torch.as_tensor(second).double(), atol=tolerance, rtol=0
-    )
+    first, second = (torch.as_tensor(x).cpu().double() for x in (first, second))
+    torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
 
 
 def json_rows(text):

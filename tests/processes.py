@@ -1,7 +1,8 @@
 """Real training processes, which talk over loopback only. Run as a script, this is `permlm` with a planned death.
 
 KILL_AT=step:N or save:N sends SIGKILL to the last process before step N + 1, or to the first in the middle of writing
-the checkpoint of step N. KILL_ONCE names a file that, once made, spares a restarted process.
+the checkpoint of step N. KILL_ONCE names a file that, once made, spares a restarted process. LINGER is the
+seconds for which a process outlives its dead peer.
 """
 
 import multiprocessing
@@ -11,9 +12,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+LOOPBACK["CUDA_VISIBLE_DEVICES"] = ""  # NCCL would need a GPU for each process
 
 
 def free_port():
@@ -93,7 +96,11 @@ def _run(arguments):
     if "KILL_AT" in os.environ:
         moment, number = os.environ["KILL_AT"].split(":")
         _arm(moment, int(number))
-    sys.exit(run(arguments))
+    try:
+        sys.exit(run(arguments))
+    except RuntimeError:
+        time.sleep(float(os.environ.get("LINGER", 0)))
+        raise
 
 
 if __name__ == "__main__":

@@ -76,12 +76,12 @@ def test_fine_tuning_resumes_exactly_on_two_processes_and_counts_each_example_on
     assert outcome(tmp_path / "whole")[2][-1]["valid_n_examples"] == 5
 
 
-@pytest.mark.skip(reason="known fault: the restart across two nodes sometimes hangs")
 def test_two_torchrun_nodes_train_one_model_and_survive_a_killed_worker(tmp_path, corpus):
+    """The other worker lingers, as under NCCL. Its node then restarts it without counting a restart."""
     succeeded(launch(command(corpus, tmp_path / "whole"), 2))
     torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1, "--max-restarts", 3]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
-    kill = {"KILL_AT": "step:5", "KILL_ONCE": tmp_path / "killed"}
+    kill = {"KILL_AT": "step:5", "KILL_ONCE": tmp_path / "killed", "LINGER": 600}
     succeeded(finish([start(command(corpus, tmp_path / "nodes"), torchrun, **kill) for _ in range(2)]))
     assert (tmp_path / "killed").exists() and outcome(tmp_path / "nodes") == outcome(tmp_path / "whole")
 

@@ -1,6 +1,8 @@
 """The processes of one run. torchrun starts them; without it there is one."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,7 +75,7 @@ def join_world(device: torch.device) -> Iterator[World]:
     if ours:
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
     try:
         # Preparing a large corpus can keep the others waiting for days.
@@ -81,3 +83,25 @@ def join_world(device: torch.device) -> Iterator[World]:
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that these processes share and no earlier ones had. torchrun's own count differs between nodes.
+
+    Each process asks under a new name of its own, and the first answers with its name until all have heard it.
+    Questions that the dead left behind get answers that no one reads.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"question/{rank}", own)
+        first = store.get(f"answer/{own}").decode()
+        store.add(f"heard/{first}", 1)
+        return first
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (n_missing := size - 1 - store.add(f"heard/{own}", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise PermlmError(f"{n_missing} of the run's {size} processes did not start; check the other nodes' logs")
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", own)
+        time.sleep(0.02)
+    return own
