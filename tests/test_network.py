@@ -190,7 +190,7 @@ def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_no_value(positions
     assert {tensor.device.type for tensor in gradients(network, batch.to("meta"), memory)} == {"meta"}
 
 
-@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (2, 3, 5), (300, 5), (2, 0, 5)])
+@pytest.mark.parametrize("shape", [(5,), (1, 1, 5), (2, 3, 5), (11, 5), (300, 5), (2, 0, 5)])
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_dense_matches_linear_with_gradients(shape, with_bias):
     inputs = [torch.randn(size, requires_grad=True) for size in (shape, (4, 5), (4,))[: 2 + with_bias]]
@@ -198,3 +198,22 @@ def test_dense_matches_linear_with_gradients(shape, with_bias):
     close(fast, plain)
     for pair in zip(*(torch.autograd.grad(x.sin().sum(), inputs) for x in (fast, plain)), strict=True):
         close(*pair, 1e-4)
+
+
+@pytest.mark.parametrize("clamp_len", [None, 3])
+def test_kept_distance_keys_follow_the_weights_however_they_change(clamp_len):
+    network = random_network(clamp_len=clamp_len)
+    for length in (11, 5, 30, 11, 11):
+        batch = random_batch(length, length=length)
+        with torch.no_grad():
+            kept = network(batch).query
+        close(kept, network(batch).query)
+        network.layers[1].attention.distance.weight.data[length % 12, 3] += 1
+
+
+def test_dropout_has_the_gradient_of_its_own_mask():
+    def drop(x):
+        torch.manual_seed(0)
+        return dropout(x.T, 0.4)
+
+    assert torch.autograd.gradcheck(drop, torch.randn(4, 5, dtype=torch.double, requires_grad=True))

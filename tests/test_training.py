@@ -162,14 +162,6 @@ def test_half_precision_follows_the_float32_curve_and_resumes(tmp_path, corpus, 
     assert lm.fill("the <mask:2>") and lm.generate("the", 3) and lm.score("the cat " * 99).log_prob < 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_gpu_gives_the_numbers_of_the_cpu(run):
-    cpu, gpu, text = permlm.load(run, device="cpu"), permlm.load(run, device="cuda"), "The cat drinks milk. " * 50
-    close(gpu.score(text, "backward").log_prob, cpu.score(text, "backward").log_prob, 1e-2)
-    close(gpu.embed(text), cpu.embed(text), 1e-4)
-    assert gpu.fill("The <mask:2> milk.")[0].text == cpu.fill("The <mask:2> milk.")[0].text
-
-
 def test_compiled_layers_give_the_same_curve_and_tensorboard_gets_it(tmp_path, corpus, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -8,13 +8,13 @@ With absolute positions only q_i·k_j is left.
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from permlm.model.cache import LayerCache, appended
 from permlm.model.config import NetworkConfig
 from permlm.model.dense import Dense
 from permlm.model.dropout import dropout
+from permlm.model.fused import attend_fused
 from permlm.model.positions import sinusoid_index
 from permlm.model.sight import Sight, Terms
 from permlm.model.tiled import attend_tiled
@@ -39,14 +39,6 @@ def attend_plain(terms: Terms, sight: Sight, rate: float) -> Tensor:
     """The formula as it is written. The other kernels are tested against this one."""
     scores_BNQK = terms.content_query @ terms.key.mT + relative_scores(terms, sight)
     return dropout(scores_BNQK.softmax(-1), rate) @ terms.value
-
-
-def attend_fused(terms: Terms, sight: Sight, rate: float) -> Tensor:
-    """PyTorch's fused attention, with the relative terms as its bias."""
-    dtype = terms.value.dtype
-    query, bias = terms.content_query.to(dtype), relative_scores(terms, sight)
-    bias = bias.clamp(min=torch.finfo(dtype).min / 2).to(dtype)
-    return F.scaled_dot_product_attention(query, terms.key, terms.value, bias, dropout_p=rate, scale=1.0)
 
 
 KERNELS = {"plain": attend_plain, "tiled": attend_tiled, "fused": attend_fused}
@@ -77,35 +69,43 @@ class Attention(nn.Module):
             self.segment_keys = nn.Parameter(torch.empty(2, config.n_heads, config.head_width))  # same, other
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.config.n_heads, self.config.head_width)).transpose(-3, -2).contiguous()
+        return x.unflatten(-1, (self.config.n_heads, self.config.head_width)).transpose(-3, -2)
 
-    def open(self, sinusoids_RD: Tensor | None) -> LayerCache:
-        return LayerCache(distance_key=None if sinusoids_RD is None else self._heads(self.distance(sinusoids_RD)))
+    def distance_keys(self, sinusoids_RD: Tensor) -> Tensor:
+        return self._heads(self.distance(sinusoids_RD)).contiguous()
 
     def remember(self, content_BTD: Tensor, past: LayerCache) -> LayerCache:
         """Add keys and values. They come from the content stream alone: nothing ever attends to the query stream."""
         key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
         if past.key is not None and past.value is not None:
             key_BNKH, value_BNKH = appended(past.key, key_BNKH), appended(past.value, value_BNKH)
+        else:
+            key_BNKH, value_BNKH = key_BNKH.contiguous(), value_BNKH.contiguous()
         return LayerCache(key_BNKH, value_BNKH, past.distance_key)
 
-    def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
+    def terms(self, x_BQD: Tensor, seen: LayerCache, with_segments: bool) -> Terms:
         assert seen.key is not None and seen.value is not None
-        scale = self.config.head_width**-0.5
-        query_BNQH = self._heads(self.query(x_BQD) * scale)
-        terms = Terms(query_BNQH, seen.key, seen.value)
-        if self.config.relative:
-            terms = terms._replace(
-                content_query=query_BNQH + scale * self.biases.content[:, None],
-                position_query=query_BNQH + scale * self.biases.position[:, None],
-                distance_key=seen.distance_key,
-            )
-            if sight.other_segment_BQK is not None:
-                # Softmax ignores what all keys share, so only the difference of the two segment keys counts.
-                difference_NH1 = (self.segment_keys[1] - self.segment_keys[0])[:, :, None]
-                segment_query_BNQH = query_BNQH + scale * self.biases.segment[:, None]
-                terms = terms._replace(segment_score=(segment_query_BNQH @ difference_NH1)[..., 0])
-        result_BNQH = KERNELS[kernel](terms, sight, rate)
-        # A query with nothing to see has averaged over hidden keys, its own token among them.
-        result_BQNH = result_BNQH.transpose(1, 2) * sight.sees_any_BQ[:, :, None, None].to(result_BNQH.dtype)
-        return self.output(result_BQNH.flatten(2))
+        scale, query_BNQH = self.config.head_width**-0.5, self._heads(self.query(x_BQD)).contiguous()
+        if not self.config.relative:
+            return Terms(query_BNQH * scale, seen.key, seen.value)
+
+        def asking(bias_NH: Tensor) -> Tensor:
+            """(q + bias) / √H, in one pass."""
+            return torch.add((bias_NH * scale).to(query_BNQH.dtype)[:, None], query_BNQH, alpha=scale)
+
+        terms = Terms(
+            asking(self.biases.content), seen.key, seen.value, asking(self.biases.position), seen.distance_key
+        )
+        if not with_segments:
+            return terms
+        # Softmax ignores what all keys share, so only the difference of the two segment keys counts.
+        difference_NH1 = (self.segment_keys[1] - self.segment_keys[0])[:, :, None]
+        return terms._replace(segment_score=(asking(self.biases.segment) @ difference_NH1)[..., 0])
+
+    def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
+        result_BNQH = KERNELS[kernel](self.terms(x_BQD, seen, sight.other_segment_BQK is not None), sight, rate)
+        result_BQD = result_BNQH.transpose(1, 2).flatten(2)
+        if sight.sees_any_BQ1 is not None:
+            # A query with nothing to see has averaged over hidden keys, its own token among them.
+            result_BQD = result_BQD * sight.sees_any_BQ1
+        return self.output(result_BQD)

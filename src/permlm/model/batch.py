@@ -25,7 +25,7 @@ class Batch:
     reuse_len: int | None = None  # only the tokens at positions below this become memory; by default all
 
     def to(self, device: torch.device | str) -> Self:
-        return self._map(lambda tensor: tensor.to(device))
+        return self._map(lambda tensor: send(tensor, device))
 
     def rows(self, rows: slice) -> Self:
         return self._map(lambda tensor: tensor[rows])
@@ -52,6 +52,11 @@ class Batch:
         if self.real is not None:
             ranks_BT = ranks_BT.masked_fill(~self.real, HIDDEN)
         return Places(ranks_BT, self.directed(self.text_positions()), self.segments)
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """`tensor.to(device)`, without waiting for a GPU to finish its earlier work."""
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda" and not tensor.is_pinned())
 
 
 def pad(rows: Sequence[Sequence[int] | np.ndarray], value: int = 0) -> Tensor:

@@ -1,5 +1,7 @@
 """Dropout with masks drawn from 16-bit integers, which on a CPU is several times faster than PyTorch's own."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -15,9 +17,27 @@ def draw_kept(shape: torch.Size, rate: float) -> Tensor:
     return torch.from_numpy((noise >= round(rate * _LEVELS)).view(np.uint8)).view(shape)
 
 
+def keep(x: Tensor, kept: Tensor, scale: float = 1.0) -> Tensor:
+    """x ⊙ kept × scale. Written as a product, it would take three passes and make three tensors."""
+    factor = kept.to(x.dtype)
+    return torch.addcmul(x.new_zeros(()), x, factor, value=scale, out=factor)
+
+
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(x, rate)
-    return (x * draw_kept(x.shape, rate)).mul_(1 / (1 - rate))
+    return _Dropout.apply(x, draw_kept(x.shape, rate), 1 / (1 - rate))
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(kept)
+        ctx.scale = scale
+        return keep(x, kept, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Dropout.apply(grad, *ctx.saved_tensors, ctx.scale), None, None

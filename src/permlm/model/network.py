@@ -14,13 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from permlm.errors import require
 from permlm.model.attention import Kernel, QueryBiases
 from permlm.model.batch import Batch
-from permlm.model.cache import Cache
+from permlm.model.cache import Cache, LayerCache
 from permlm.model.config import NetworkConfig
+from permlm.model.distance_keys import DistanceKeys
 from permlm.model.dropout import dropout
 from permlm.model.embeddings import AbsoluteEmbeddings, RelativeEmbeddings
 from permlm.model.layer import Layer
 from permlm.model.memory import Memory
-from permlm.model.positions import sinusoids
 from permlm.model.ranks import Places
 from permlm.model.sight import Sight
 from permlm.model.vocabulary import VocabularyHead
@@ -45,6 +45,7 @@ class Network(nn.Module):
         shared_biases = QueryBiases(config) if config.tied_biases else None
         self.layers = nn.ModuleList(Layer(config, shared_biases) for _ in range(config.n_layers))
         self.head = VocabularyHead(config) if config.lm_head else None
+        self._distance_keys = DistanceKeys()
         initialise(self)
 
     @property
@@ -71,12 +72,11 @@ class Network(nn.Module):
 
     def open_cache(self, span: int, batch: Batch | None = None, memory: Memory | None = None) -> Cache:
         """Start a cache for tokens that all lie within `span` positions, with the memory that `batch` sees."""
-        reach, sinusoids_RD = 0, None
+        reach, layers = 0, [LayerCache()] * len(self.layers)
         if self.config.relative:
             reach = span - 1 if self.config.clamp_len is None else torch.sym_min(span - 1, self.config.clamp_len)
-            sinusoids_RD = sinusoids(reach, self.config.width, self.device).to(self.embeddings.tokens.weight.dtype)
-            sinusoids_RD = dropout(sinusoids_RD, self._rate)
-        layers = [layer.attention.open(sinusoids_RD) for layer in self._layers]
+            attentions = [layer.attention for layer in self._layers]
+            layers = [LayerCache(distance_key=key) for key in self._distance_keys.of(attentions, reach, self._rate)]
         if batch is None or memory is None:
             return Cache(layers, None, reach)
         layers = [

@@ -44,12 +44,25 @@ class Sight:
         """The first `n_content` queries are the content stream's, and the rest the query stream's."""
         self.reach, self.n_heads, self.n_content = reach, n_heads, n_content
         self.visible_BQK = visible(queries, keys)
-        self.sees_any_BQ = keys.ranks.amin(1, keepdim=True) <= queries.ranks
+        sees_any_BQ1 = (keys.ranks.amin(1, keepdim=True) <= queries.ranks)[..., None]
+        # None if all do, which only a CPU can tell without waiting.
+        all_do = sees_any_BQ1.is_cpu and not torch.compiler.is_compiling() and sees_any_BQ1.all()
+        self.sees_any_BQ1 = None if all_do else sees_any_BQ1
         self.distance_BQK = distances(queries, keys)
         self.other_segment_BQK = None
         if queries.segments is not None and keys.segments is not None:
             self.other_segment_BQK = queries.segments[:, :, None] != keys.segments[:, None, :]
         self._tiles: list[Tile] | None = None
+        self._whole: Tile | None = None
+
+    def whole(self, dtype: torch.dtype) -> Tile:
+        """All as one tile. Unlike `tiles` it reads no value, so a GPU is never waited for."""
+        if self._whole is None:
+            blocked = (~self.visible_BQK[:, None]).to(dtype) * (torch.finfo(dtype).min / 2)
+            other_segment = None if self.other_segment_BQK is None else self.other_segment_BQK[:, None].to(dtype)
+            index_B1QK, every = sinusoid_index(self.distance_BQK[:, None], self.reach), slice(None)
+            self._whole = Tile(every, every, every, blocked, other_segment, every, index_B1QK)
+        return self._whole
 
     def tiles(self) -> list[Tile]:
         if self._tiles is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from permlm.model.dropout import draw_kept
+from permlm.model.dropout import draw_kept, keep
 from permlm.model.sight import Sight, Terms, Tile
 
 # Up to this many weights a layer are kept for the backward pass; more are computed again there.
@@ -84,7 +84,7 @@ class _TiledAttention(torch.autograd.Function):
             weights_BNQK = _weights(terms, tile)
             kept_BNQK = draw_kept(weights_BNQK.shape, rate) if rate else None
             saved += [weights_BNQK if keep_weights else None, kept_BNQK]
-            dropped_BNQK = weights_BNQK if kept_BNQK is None else weights_BNQK * kept_BNQK
+            dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK)
             _at_queries(result_BNQH, tile).copy_(dropped_BNQK @ _at_keys(terms.value, tile))
         ctx.tiles, ctx.scale = sight.tiles(), 1 / (1 - rate)
         ctx.save_for_backward(*operands, *saved)
@@ -100,7 +100,7 @@ class _TiledAttention(torch.autograd.Function):
         for tile, weights_BNQK, kept_BNQK in zip(ctx.tiles, saved[::2], saved[1::2], strict=True):
             if weights_BNQK is None:
                 weights_BNQK = _weights(terms, tile)
-            dropped_BNQK = weights_BNQK if kept_BNQK is None else weights_BNQK * kept_BNQK
+            dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK)
             _at_keys(grads.value, tile).add_(dropped_BNQK.mT @ _at_queries(grad_BNQH, tile))
             # Through the softmax: w ⊙ g − w Σ(w ⊙ g), where the dropout mask is part of g.
             grad_BNQK = (_at_queries(grad_BNQH, tile) @ _at_keys(terms.value, tile).mT).mul_(dropped_BNQK)

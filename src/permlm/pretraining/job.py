@@ -13,6 +13,8 @@ from permlm.training.world import World
 
 
 class PretrainingJob(Job):
+    replayable = True
+
     def __init__(self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray | None = None) -> None:
         super().__init__(model)
         self.windows, self.held_out, self.unigram = windows, held_out, unigram

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from permlm.formats.model import Model
-from permlm.model.batch import Batch
+from permlm.model.batch import Batch, send
 from permlm.model.memory import Memory
 from permlm.training.world import World
 
@@ -23,7 +23,7 @@ class Lesson:
     n_tokens: int
 
     def to(self, device: torch.device) -> Self:
-        answers = {name: tensor.to(device) for name, tensor in self.answers.items()}
+        answers = {name: send(tensor, device) for name, tensor in self.answers.items()}
         return replace(self, batch=self.batch.to(device), answers=answers)
 
 
@@ -31,6 +31,7 @@ class Job(nn.Module, ABC):
     """A module, so that DistributedDataParallel can wrap the whole way from a lesson to its loss."""
 
     mem_len = 0
+    replayable = False  # whether `forward` does the same for all lessons of one shape, and reads no value on the host
     best_by: str | None = None  # keep the model with the highest such held-out result; None keeps the latest
 
     def __init__(self, model: Model) -> None:

@@ -1,7 +1,7 @@
 """Muon: momentum whose every update is made nearly orthogonal, so that all directions of a matrix learn alike.
 
 torch.optim.Muon does this in bfloat16, which is slow on most CPUs and too coarse for runs on different numbers of
-processes to agree. This one stays in float32.
+processes to agree. This one does so only for a run that is in half precision on a GPU.
 """
 
 from collections import defaultdict
@@ -21,8 +21,9 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], momentum: float = 0.95) -> None:
-        super().__init__(groups, {"momentum": momentum})
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(groups, {"momentum": 0.95})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -32,15 +33,17 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for (n_out, n_in), weights in by_shape.items():
-                updates = torch.stack([self._nesterov(weight, group["momentum"]) for weight in weights])
+                updates = torch.stack(self._nesterov(weights, group["momentum"])).to(self.dtype)
                 updates = orthogonalise(updates.mT).mT if n_out > n_in else orthogonalise(updates)
-                for weight, update in zip(weights, updates, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update, alpha=-group["lr"] * max(1, n_out / n_in) ** 0.5)
+                rate = group["lr"] * max(1, n_out / n_in) ** 0.5
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(weights, updates.to(weights[0].dtype).contiguous().unbind(), alpha=-rate)
 
-    def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:
-        assert weight.grad is not None
-        state = self.state[weight]
-        if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - momentum), momentum)
+    def _nesterov(self, weights: list[Tensor], momentum: float) -> tuple[Tensor, ...]:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        grads: list[Any] = [weight.grad for weight in weights]
+        averages = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(averages, grads, 1 - momentum)
+        return torch._foreach_lerp(grads, averages, momentum)

@@ -29,9 +29,10 @@ class Optimizer:
         groups: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
         for (by_muon, rate, decay), members in grouped.items():
             groups[by_muon].append({"params": members, "lr": rate, "peak": rate, "weight_decay": decay})
+        in_half = model.network.device.type == "cuda" and model.dtype != torch.float32
         self.parts: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True),
-            *([Muon(groups[True])] if groups[True] else []),
+            *([Muon(groups[True], torch.bfloat16 if in_half else torch.float32)] if groups[True] else []),
         ]
         # PyTorch's own first scale overflows, which would cost a short run its first steps.
         self.scaler = torch.amp.GradScaler(model.network.device.type, 2.0**10, enabled=model.dtype == torch.float16)
@@ -39,18 +40,19 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def step(self, rate_factor: float) -> bool:
-        """Update the weights. If the gradient is not finite, leave them alone and return False."""
+    def clip(self) -> Tensor:
+        """Bound the gradient, and give the norm that it had."""
         for part in self.parts:
             self.scaler.unscale_(part)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM, foreach=True)
-        finite = bool(norm.isfinite())
+        return torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM, foreach=True)
+
+    def step(self, rate_factor: float, finite: bool) -> bool:
+        """Update the weights if the gradient is `finite`. False means that the run cannot go on."""
         for part in self.parts:
             for group in part.param_groups:
                 group["lr"] = group["peak"] * rate_factor
             if finite:
                 part.step()
-            part.zero_grad()
         self.scaler.update()
         # In fp16 an overflow only says that the loss scale was too high, until that scale has nowhere left to go.
         return finite or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)

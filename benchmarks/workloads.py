@@ -1,0 +1,199 @@
+"""The work that speed.py times, each piece set up for permlm and for transformers.
+
+Weights and tokens are random, which changes no timing. transformers gets its best case: a compact target mapping,
+masks and batches built beforehand, and the same fused AdamW. Our side runs the code that the commands run.
+"""
+
+import csv
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+
+from permlm.api import LanguageModel
+from permlm.formats.loading import load_tokenizer
+from permlm.formats.model import Model, Pretraining
+from permlm.formats.xlnet import XLNet
+from permlm.model.batch import Batch
+from permlm.model.config import SIZES, NetworkConfig
+from permlm.model.heads import HeadConfig, make_head
+from permlm.model.network import Network
+from permlm.pretraining.heldout import HeldOut
+from permlm.pretraining.job import PretrainingJob
+from permlm.pretraining.recipes import Recipe
+from permlm.pretraining.stream import Stream
+from permlm.pretraining.windows import Windows
+from permlm.settings import LoadOptions, VocabularyOptions
+from permlm.tasks.classify import Classify
+from permlm.tasks.job import FinetuningJob
+from permlm.tasks.tabular import TableExample
+from permlm.text.vocabulary import learn_tokenizer
+from permlm.training.devices import place
+from permlm.training.learner import Learner
+from permlm.training.plan import Plan
+from permlm.training.world import World
+
+ALPHABET = [chr(0x4E00 + index) for index in range(4000)]  # one token each, so that lengths are exact
+FINETUNING_STEPS = 4
+
+
+class Work(NamedTuple):
+    ours: Callable
+    theirs: Callable
+    flops: float  # of the matrix products that the work cannot do without
+    forwards: tuple[Callable, Callable] | None = None  # each side's forward pass alone, which returns its loss
+    close: Callable = lambda: None
+
+
+@dataclass(frozen=True)
+class Setting:
+    options: LoadOptions
+    sentences: str | None = None  # a TSV file like SST-2's
+    tokenizer: str | None = None  # that gives those sentences their lengths
+
+
+def models(setting, size, vocab_size=32_000, kind=transformers.XLNetLMHeadModel, **theirs):
+    config = NetworkConfig(vocab_size, **SIZES[size], dropout=0.1, lm_head=kind is transformers.XLNetLMHeadModel)
+    tokenizer = learn_tokenizer(ALPHABET, VocabularyOptions(characters=True))
+    model = place(Model(Network(config).eval(), tokenizer, Pretraining()), setting.options)
+    settings = transformers.XLNetConfig(vocab_size=vocab_size, **XLNet().write_config(config, None), **theirs)
+    return model, kind(settings).to(model.network.device).eval()
+
+
+def text_of(length, seed=0):
+    return "".join(np.random.default_rng(seed).choice(ALPHABET, length))
+
+
+def forward_flops(config, n_tokens, n_targets=0, n_keys=None, n_remembered=0):
+    """For one row. With targets, the last layer needs no content stream. Projecting R is left out: rows share it."""
+    width, n_keys = config.width, n_keys or n_tokens + n_remembered
+    n_queries = config.n_layers * (n_tokens + n_targets) - (n_tokens if n_targets else 0)
+    each_query = 2 * width + 2 * config.ff_width + 3 * n_keys
+    keys_and_values = config.n_layers * (n_tokens + n_remembered) * 2 * width
+    return 2 * width * (n_queries * each_query + keys_and_values + n_targets * config.vocab_size)
+
+
+def learner_of(job, rows):
+    plan = Plan(batch_size=rows, optimizer="adamw", lr=1e-5, warmup=0, cooldown=1, weight_decay=0.01, steps=1)
+    return Learner(job.train(), plan, World())
+
+
+def peer_update(peer):
+    optimizer = torch.optim.AdamW(peer.train().parameters(), lr=1e-5, fused=True)
+
+    def update(loss):
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
+    """The paper's recipe with AdamW. Our time includes making the batch."""
+    recipe = Recipe("plm", seq_len, 1 / 6, True, mem_len, seq_len // 2, two_segments=True, reversed_rows=True)
+    model, peer = models(setting, size, vocab_size, mem_len=mem_len, reuse_len=recipe.reuse_len, bi_data=True)
+    stream, device = Stream(np.array(model.tokenizer.encode(text_of(100_000)))), model.network.device
+    windows = Windows(stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0)
+    job = PretrainingJob(model, windows, HeldOut(model, stream, seq_len))
+    learner, steps = learner_of(job, rows), itertools.cycle(range(1, 64))
+    learner.memory = replace(learner.memory, real=torch.ones_like(learner.memory.real))  # full from the start
+
+    lesson, update = windows.lesson(1, range(rows)).to(device), peer_update(peer)
+    batch, mems = lesson.batch, [torch.zeros(mem_len, rows, peer.config.d_model, device=device)] * peer.config.n_layer
+    is_target = F.one_hot(batch.targets, seq_len).sum(1).bool()
+    later = batch.ranks[:, None] > batch.ranks[:, :, None]
+    inputs = {
+        "input_ids": batch.tokens,
+        "token_type_ids": batch.segments,
+        "perm_mask": (later | torch.diag_embed(is_target)).float(),
+        "target_mapping": F.one_hot(batch.targets, seq_len).float(),
+        "labels": lesson.answers["labels"],
+    }
+
+    @model.autocast()
+    def their_loss():
+        output = peer(**inputs, mems=mems, use_mems=True)
+        mems[:] = output.mems
+        return output.loss
+
+    flops = 3 * rows * forward_flops(model.network.config, seq_len, recipe.n_targets, n_remembered=mem_len)
+    forwards = model.autocast()(lambda: job(lesson, learner.memory)), their_loss
+    return Work(lambda: learner.learn(next(steps), 1.0), lambda: update(their_loss()), flops, forwards, learner.close)
+
+
+def sentence_lengths(setting):
+    if setting.sentences is None:
+        return np.random.default_rng(0).gamma(4.4, 5.8, 7000).astype(int) + 1  # 26 ± 12, much like SST-2
+    with open(setting.sentences, encoding="utf-8", newline="") as file:  # noqa: PTH123
+        texts = [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+    return np.array([len(ids) for ids in load_tokenizer(setting.tokenizer).encode_batch(texts)])
+
+
+def finetuning(setting, sort_theirs, rows=32):
+    """One epoch over a random sample of the sentences. Each side makes its own batches of them."""
+    model, peer = models(setting, "base", kind=transformers.XLNetForSequenceClassification)
+    config, device = model.network.config, model.network.device
+    model.head = make_head(config, HeadConfig("classify", ["0", "1"])).to(device)
+    rng, task = np.random.default_rng(0), Classify(model)
+    lengths = rng.choice(sentence_lengths(setting), rows * FINETUNING_STEPS, replace=False)
+    items = task.training_items([TableExample(texts=(text_of(n, n),), label=str(n % 2)) for n in lengths])
+    learner, update = learner_of(FinetuningJob(task, items, [], rows, seed=0), rows), peer_update(peer)
+
+    ordered, batches = sorted(items, key=lambda item: item.n_tokens) if sort_theirs else items, []
+    for start in range(0, len(items), rows):
+        lesson = task.lesson(ordered[start : start + rows]).to(device)
+        tokens, real, segments = (x.flip(1) for x in (lesson.batch.tokens, lesson.batch.real, lesson.batch.segments))
+        inputs = {"input_ids": tokens, "attention_mask": real.float(), "token_type_ids": segments}  # padded on the left
+        batches.append(inputs | {"labels": lesson.answers["targets"].long()})
+
+    their_loss = model.autocast()(lambda inputs: peer(**inputs, use_mems=False).loss)
+    return Work(
+        lambda: [learner.learn(step, 1.0) for step in range(FINETUNING_STEPS)],
+        lambda: [update(their_loss(inputs)) for inputs in batches],
+        3 * sum(forward_flops(config, item.n_tokens) for item in items),
+        close=learner.close,
+    )
+
+
+def generation(setting, n_tokens):
+    """Greedy, after a prompt of 128 tokens, whose reading is included."""
+    model, peer = models(setting, "base")
+    lm, prompt, config = LanguageModel(model), text_of(128), model.network.config
+    ids = torch.tensor([lm.tokenizer.encode(prompt)], device=model.network.device)
+    return Work(
+        lambda: lm.generate(prompt, n_tokens, min_tokens=n_tokens),
+        model.autocast()(lambda: peer.generate(ids, do_sample=False, max_new_tokens=n_tokens, min_new_tokens=n_tokens)),
+        forward_flops(config, 128, 1) + sum(forward_flops(config, 1, 1, 128 + n) for n in range(1, n_tokens)),
+    )
+
+
+def scoring(setting, rows, length):
+    model, peer = models(setting, "base")
+    lm, texts, device = LanguageModel(model), [text_of(length, seed) for seed in range(rows)], model.network.device
+    ids = torch.tensor(lm.tokenizer.encode_batch(texts), device=device)
+    blocked = torch.ones(length, length, device=device).triu().expand(rows, -1, -1)
+    mapping = torch.eye(length, device=device).expand(rows, -1, -1)
+
+    def theirs():
+        with model.evaluating():
+            logits = peer(ids, perm_mask=blocked, target_mapping=mapping, use_mems=False).logits
+            return logits.log_softmax(-1).gather(2, ids[..., None]).sum((1, 2)).tolist()
+
+    return Work(lambda: lm.score(texts), theirs, rows * forward_flops(model.network.config, length, length))
+
+
+def encoding(setting, rows, length):
+    model, peer = models(setting, "base")
+    ids = torch.randint(32_000, (rows, length), device=model.network.device)
+    return Work(
+        model.evaluating()(lambda: model.network(Batch(ids))),
+        model.evaluating()(lambda: peer.transformer(ids, use_mems=False)),
+        rows * forward_flops(model.network.config, length),
+    )
