@@ -119,7 +119,9 @@ def test_fast_kernels_match_the_plain_one_with_gradients(monkeypatch, changes, t
         memory = Memory(torch.randn(2, 3, 5, 16).double(), torch.arange(5) >= torch.tensor([[0], [5], [2]]))
     results = {}
     for network.kernel in ("plain", "tiled", "fused"):
-        results[network.kernel] = gradients(network, batch, memory)
+        with torch.no_grad():
+            inferred = network(batch, memory).query
+        results[network.kernel] = [inferred, *gradients(network, batch, memory)]
     for plain, *fast in zip(*results.values(), strict=True):
         close(torch.stack(fast), torch.stack([plain, plain]), 1e-9)
 
@@ -143,9 +145,9 @@ def test_tiled_attention_has_the_gradient_of_its_own_dropout(monkeypatch, kept_w
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
-    dropped = dropout(torch.ones(400, 501), 0.1)
-    close((dropped == 0).float().mean(), 0.1, 0.003)
-    close(dropped.mean(), 1.0, 0.003)
+    dropped = torch.stack([dropout(torch.ones(40, 501), 0.1) for _ in range(200)])
+    close((dropped == 0).float().mean(), 0.1, 0.0007)  # 26 levels of 256 would be 0.1016
+    close(dropped.mean(), 1.0, 0.0008)
 
 
 def test_recomputed_layers_give_the_same_gradients_under_dropout():

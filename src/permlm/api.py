@@ -95,7 +95,8 @@ class LanguageModel:
             return torch.zeros(0, config.width, device=self.network.device)
         batch = Batch(torch.tensor([tokens]), segments=None if labels is None else torch.tensor([labels]))
         with self._model.evaluating():
-            return self.network(batch.to(self.network.device)).content[0].float()
+            states_TD = self.network(batch.to(self.network.device)).content[0]
+        return states_TD.to(torch.float32, copy=True)
 
     def _one_pass(self, ids: Iterable[int]) -> list[int]:
         tokens, limit = checked_ids(ids, self.network.config.vocab_size), longest_pass(self._model)

@@ -62,12 +62,12 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradients and no dropout, in the model's precision."""
+        """No gradients and no dropout, in the model's precision. Clone a tensor made here before a user gets it."""
         was_training = self.network.training
         if was_training:
             self.modules().eval()
         try:
-            with torch.no_grad(), self.autocast():
+            with torch.inference_mode(), self.autocast():
                 yield
         finally:
             if was_training:

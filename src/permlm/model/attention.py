@@ -79,8 +79,6 @@ class Attention(nn.Module):
         key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
         if past.key is not None and past.value is not None:
             key_BNKH, value_BNKH = appended(past.key, key_BNKH), appended(past.value, value_BNKH)
-        else:
-            key_BNKH, value_BNKH = key_BNKH.contiguous(), value_BNKH.contiguous()
         return LayerCache(key_BNKH, value_BNKH, past.distance_key)
 
     def terms(self, x_BQD: Tensor, seen: LayerCache, with_segments: bool) -> Terms:

@@ -1,4 +1,6 @@
-"""A linear layer that picks the faster form of its product."""
+"""A linear layer that picks the fastest form of its product."""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +11,17 @@ FEW_ROWS = 256
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`. With few rows, as in generation, a CPU computes W xᵀ up to twice as fast as x Wᵀ."""
-    if x.device.type != "cpu" or torch.compiler.is_compiling() or not 1 < (n_rows := x.shape[:-1].numel()) <= FEW_ROWS:
+    if not x.is_cpu or torch.compiler.is_compiling() or not 0 < (n_rows := x.shape[:-1].numel()) <= FEW_ROWS:
         return F.linear(x, weight, bias)
-    rows = x.reshape(n_rows, -1)
-    if n_rows > 4 and n_rows % 8:  # the routine takes eight at a time, and is slow with any that are left over
-        product = (weight @ F.pad(rows, (0, 0, 0, -n_rows % 8)).T)[:, :n_rows]
+    n_out, n_in = weight.shape
+    if n_rows == 1:  # one vector would get one thread, so each thread is given a part of W
+        parts = math.gcd(n_out, torch.get_num_threads())
+        result = torch.bmm(weight.reshape(parts, -1, n_in), x.reshape(1, 1, n_in).expand(parts, 1, n_in).mT)
+    elif n_rows > 4 and n_rows % 8:  # the routine takes eight at a time, and is slow with any that are left over
+        result = torch.mm(weight, F.pad(x.reshape(n_rows, n_in), (0, 0, 0, -n_rows % 8)).T).T[:n_rows].contiguous()
     else:
-        product = weight @ rows.T
-    result = product.T.contiguous().view(*x.shape[:-1], -1)
+        result = torch.mm(weight, x.reshape(n_rows, n_in).T).T.contiguous()
+    result = result.view(*x.shape[:-1], n_out)
     return result if bias is None else result.add_(bias)
 
 

@@ -1,4 +1,4 @@
-"""Dropout with masks drawn from 16-bit integers, which on a CPU is several times faster than PyTorch's own."""
+"""Dropout with masks drawn from random bytes, which on a CPU is several times faster than PyTorch's own."""
 
 from typing import Any
 
@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LEVELS = 2**16
-
 
 def draw_kept(shape: torch.Size, rate: float) -> Tensor:
     """A CPU mask of bytes: 0 with probability `rate`, else 1. `torch.manual_seed` governs it."""
-    count = shape.numel()
-    noise = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(count // 4 + 1).view(np.uint16)[:count]
-    return torch.from_numpy((noise >= round(rate * _LEVELS)).view(np.uint8)).view(shape)
+    count, bits = shape.numel(), np.random.SFC64(int(torch.randint(2**62, ())))
+    # A byte has only 256 levels. Rounding the threshold up or down by chance keeps the probability exact.
+    threshold = int(256 * rate + bits.random_raw() / 2**64)
+    noise = bits.random_raw(count // 8 + 1).view(np.uint8)[:count]
+    return torch.from_numpy(np.greater_equal(noise, threshold).view(np.uint8)).view(shape)
 
 
-def keep(x: Tensor, kept: Tensor, scale: float = 1.0) -> Tensor:
+def keep(x: Tensor, kept: Tensor, scale: float) -> Tensor:
     """x ⊙ kept × scale. Written as a product, it would take three passes and make three tensors."""
     factor = kept.to(x.dtype)
     return torch.addcmul(x.new_zeros(()), x, factor, value=scale, out=factor)

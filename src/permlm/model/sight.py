@@ -97,7 +97,8 @@ class Sight:
         first_QK = distance_B1QK[0, 0]
         if (first_QK[1:, 1:] == first_QK[:-1, :-1]).all() and (distance_B1QK == first_QK).all():
             band_R = sinusoid_index(torch.cat([first_QK[1:, 0].flip(0), first_QK[0]]), self.reach)
-            return slice(int(band_R[0]), int(band_R[-1]) + 1) if (band_R.diff() == 1).all() else band_R, None
+            # One more, where there is one: the product is faster at Q + K columns than at the odd Q + K - 1.
+            return slice(int(band_R[0]), int(band_R[-1]) + 2) if (band_R.diff() == 1).all() else band_R, None
         index_B1QK = sinusoid_index(distance_B1QK, self.reach)
         lowest, highest = map(int, index_B1QK.aminmax())
         return slice(lowest, highest + 1), index_B1QK.sub_(lowest)

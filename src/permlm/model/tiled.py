@@ -7,6 +7,7 @@ finished while it is still cached, and meets only the keys that it sees and the 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.model.dropout import draw_kept, keep
@@ -17,10 +18,25 @@ KEPT_WEIGHTS = 2**22
 
 
 def attend_tiled(terms: Terms, sight: Sight, rate: float) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        dtype = torch.promote_types(terms.value.dtype, torch.float32)
-        operands = [None if term is None else term.to(dtype) for term in terms]
-        return _TiledAttention.apply(sight, rate, torch.is_grad_enabled(), *operands)
+    if torch.is_autocast_enabled("cpu") or terms.value.element_size() < 4:
+        with torch.autocast("cpu", enabled=False):
+            dtype = torch.promote_types(terms.value.dtype, torch.float32)
+            return attend_tiled(Terms._make(None if term is None else term.to(dtype) for term in terms), sight, rate)
+    if rate or torch.is_grad_enabled():
+        return _TiledAttention.apply(sight, rate, *(None if term is None else term.contiguous() for term in terms))
+    tiles = sight.tiles()
+    if len(tiles) == 1:
+        return _attend_once(terms, tiles[0])
+    result_BNQH = _new_result(terms)
+    for tile in tiles:
+        _at_queries(result_BNQH, tile).copy_(_attend_once(terms, tile))
+    return result_BNQH
+
+
+def _new_result(terms: Terms) -> Tensor:
+    """Laid out as the output projection reads it."""
+    rows, heads, n_queries, head_width = terms.content_query.shape
+    return terms.value.new_empty(rows, n_queries, heads, head_width).transpose(1, 2)
 
 
 def _at_queries(x: Tensor, tile: Tile) -> Tensor:
@@ -31,26 +47,37 @@ def _at_keys(x: Tensor, tile: Tile) -> Tensor:
     return x[tile.rows, :, tile.keys]
 
 
-def _diagonals(band_BNQR: Tensor) -> Tensor:
+def _diagonals(band_BNQR: Tensor, tile: Tile) -> Tensor:
     """The view whose entry [q, k] is entry [q, Q - 1 - q + k] of the band: the authors' relative shift."""
     rows, heads, n_queries, width = band_BNQR.shape
-    shape = (rows, heads, n_queries, width - n_queries + 1)
+    shape = (rows, heads, n_queries, tile.keys.stop - tile.keys.start)
     return band_BNQR.as_strided(shape, (*band_BNQR.stride()[:2], width - 1, 1), n_queries - 1)
+
+
+def _relative_scores(terms: Terms, tile: Tile) -> Tensor | None:
+    """All of the score but its content term, if there is any."""
+    if terms.position_query is None or terms.distance_key is None:
+        return None if tile.blocked is None else tile.blocked.to(terms.value.dtype)
+    band_BNQR = _at_queries(terms.position_query, tile) @ terms.distance_key[:, tile.band].mT
+    if tile.band_index is None:
+        scores_BNQK = _diagonals(band_BNQR, tile)
+    else:
+        scores_BNQK = band_BNQR.gather(3, tile.band_index.expand(-1, band_BNQR.shape[1], -1, -1))
+    if terms.segment_score is not None and tile.other_segment is not None:
+        scores_BNQK.addcmul_(_at_queries(terms.segment_score, tile)[..., None], tile.other_segment)
+    return scores_BNQK if tile.blocked is None else scores_BNQK.add_(tile.blocked)
+
+
+def _attend_once(terms: Terms, tile: Tile) -> Tensor:
+    """With no dropout and no backward pass, PyTorch's own kernel can do the rest."""
+    operands = _at_queries(terms.content_query, tile), _at_keys(terms.key, tile), _at_keys(terms.value, tile)
+    return F.scaled_dot_product_attention(*operands, _relative_scores(terms, tile), scale=1.0)
 
 
 def _weights(terms: Terms, tile: Tile) -> Tensor:
     scores_BNQK = _at_queries(terms.content_query, tile) @ _at_keys(terms.key, tile).mT
-    if terms.position_query is not None and terms.distance_key is not None:
-        band_BNQR = _at_queries(terms.position_query, tile) @ terms.distance_key[:, tile.band].mT
-        if tile.band_index is None:
-            scores_BNQK += _diagonals(band_BNQR)
-        else:
-            scores_BNQK += band_BNQR.gather(3, tile.band_index.expand_as(scores_BNQK))
-    if terms.segment_score is not None and tile.other_segment is not None:
-        scores_BNQK.addcmul_(_at_queries(terms.segment_score, tile)[..., None], tile.other_segment.to(scores_BNQK))
-    if tile.blocked is not None:
-        scores_BNQK += tile.blocked
-    return scores_BNQK.softmax(-1)
+    relative_BNQK = _relative_scores(terms, tile)
+    return (scores_BNQK if relative_BNQK is None else scores_BNQK.add_(relative_BNQK)).softmax(-1)
 
 
 def _add_score_gradients(grads: Terms, terms: Terms, tile: Tile, grad_BNQK: Tensor) -> None:
@@ -59,51 +86,53 @@ def _add_score_gradients(grads: Terms, terms: Terms, tile: Tile, grad_BNQK: Tens
     _at_keys(grads.key, tile).add_(grad_BNQK.mT @ _at_queries(terms.content_query, tile))
     if terms.position_query is not None and terms.distance_key is not None:
         assert grads.position_query is not None and grads.distance_key is not None
-        band_R = torch.arange(terms.distance_key.shape[1])[tile.band]
-        grad_BNQR = grad_BNQK.new_zeros(*grad_BNQK.shape[:3], len(band_R))
+        band_NRH = terms.distance_key[:, tile.band]
+        grad_BNQR = grad_BNQK.new_zeros(*grad_BNQK.shape[:3], band_NRH.shape[1])
         if tile.band_index is None:
-            _diagonals(grad_BNQR).copy_(grad_BNQK)
+            _diagonals(grad_BNQR, tile).copy_(grad_BNQK)
         else:
             grad_BNQR.scatter_add_(3, tile.band_index.expand_as(grad_BNQK), grad_BNQK)
-        _at_queries(grads.position_query, tile).copy_(grad_BNQR @ terms.distance_key[:, tile.band])
-        grads.distance_key.index_add_(1, band_R, (grad_BNQR.mT @ _at_queries(terms.position_query, tile)).sum(0))
+        _at_queries(grads.position_query, tile).copy_(grad_BNQR @ band_NRH)
+        for grad_NRH in grad_BNQR.mT @ _at_queries(terms.position_query, tile):
+            if isinstance(tile.band, slice):
+                grads.distance_key[:, tile.band] += grad_NRH
+            else:
+                grads.distance_key.index_add_(1, tile.band, grad_NRH)
     if grads.segment_score is not None and tile.other_segment is not None:
         _at_queries(grads.segment_score, tile).copy_(grad_BNQK.mul_(tile.other_segment).sum(-1))
 
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sight: Sight, rate: float, with_grad: bool, *operands: Any) -> Tensor:
-        terms = Terms(*operands)
-        rows, heads, n_queries, head_width = terms.content_query.shape
-        keep_weights = with_grad and sight.visible_BQK.numel() * heads <= KEPT_WEIGHTS
-        # Laid out as the output projection reads it.
-        result_BNQH = terms.value.new_empty(rows, n_queries, heads, head_width).transpose(1, 2)
+    def forward(ctx: Any, sight: Sight, rate: float, *operands: Any) -> Tensor:
+        terms, ctx.tiles, ctx.scale = Terms(*operands), sight.tiles(), 1 / (1 - rate)
+        keep_weights, result_BNQH = sight.visible_BQK.numel() * sight.n_heads <= KEPT_WEIGHTS, _new_result(terms)
         saved: list[Tensor | None] = []
-        for tile in sight.tiles():
+        for tile in ctx.tiles:
             weights_BNQK = _weights(terms, tile)
             kept_BNQK = draw_kept(weights_BNQK.shape, rate) if rate else None
-            saved += [weights_BNQK if keep_weights else None, kept_BNQK]
-            dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK)
+            dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK, ctx.scale)
             _at_queries(result_BNQH, tile).copy_(dropped_BNQK @ _at_keys(terms.value, tile))
-        ctx.tiles, ctx.scale = sight.tiles(), 1 / (1 - rate)
-        ctx.save_for_backward(*operands, *saved)
-        return result_BNQH.mul_(ctx.scale) if rate else result_BNQH
+            saved += [weights_BNQK, dropped_BNQK, None] if keep_weights else [None, None, kept_BNQK]
+        ctx.save_for_backward(result_BNQH, *operands, *saved)
+        return result_BNQH
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_BNQH: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, n_terms = ctx.saved_tensors, len(Terms._fields)
-        terms, saved = Terms(*tensors[:n_terms]), tensors[n_terms:]
+        result_BNQH, *tensors = ctx.saved_tensors
+        terms, saved = Terms(*tensors[: len(Terms._fields)]), tensors[len(Terms._fields) :]
         grads = Terms._make(None if term is None else torch.zeros_like(term) for term in terms)
-        grad_BNQH = (grad_BNQH * ctx.scale).contiguous()
-        for tile, weights_BNQK, kept_BNQK in zip(ctx.tiles, saved[::2], saved[1::2], strict=True):
+        # Through the softmax it is w ⊙ g − w Σ(w ⊙ g), with dropout as part of g. That sum is also Σ(result ⊙ grad).
+        total_BNQ1, grad_BNQH = (grad_BNQH * result_BNQH).sum(-1, keepdim=True), grad_BNQH.contiguous()
+        for tile, weights_BNQK, dropped_BNQK, kept_BNQK in zip(
+            ctx.tiles, *(saved[n::3] for n in range(3)), strict=True
+        ):
             if weights_BNQK is None:
                 weights_BNQK = _weights(terms, tile)
-            dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK)
+                dropped_BNQK = weights_BNQK if kept_BNQK is None else keep(weights_BNQK, kept_BNQK, ctx.scale)
             _at_keys(grads.value, tile).add_(dropped_BNQK.mT @ _at_queries(grad_BNQH, tile))
-            # Through the softmax: w ⊙ g − w Σ(w ⊙ g), where the dropout mask is part of g.
             grad_BNQK = (_at_queries(grad_BNQH, tile) @ _at_keys(terms.value, tile).mT).mul_(dropped_BNQK)
-            grad_BNQK.addcmul_(weights_BNQK, grad_BNQK.sum(-1, keepdim=True), value=-1)
+            grad_BNQK.addcmul_(weights_BNQK, _at_queries(total_BNQ1, tile), value=-1)
             _add_score_gradients(grads, terms, tile, grad_BNQK)
-        return None, None, None, *grads
+        return None, None, *grads

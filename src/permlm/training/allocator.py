@@ -1,23 +1,22 @@
-"""Keeping freed memory for the next step.
+"""Keeping freed memory for the next pass.
 
-glibc hands a step's activations back to the system as soon as they are freed. The next step then faults every page
-in again, which on a CPU takes a tenth of its time. Other C libraries are left as they are.
+glibc hands activations back to the system as soon as they are freed. The next pass then faults every page in again,
+which on a CPU can take a quarter of its time. Other C libraries, and a threshold that the user set, are left alone.
 """
 
 import ctypes
 import os
 import platform
 
+FOR_INFERENCE, FOR_TRAINING = 2**28, 2**31 - 1  # bytes
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_ON_HEAP = 2**25  # glibc's own upper limit
 
 
-def keep_freed_memory(keep: bool) -> None:
-    """Switched off, it leaves the thresholds that glibc reaches by itself under large tensors."""
-    if platform.libc_ver()[0] != "glibc" or "MALLOC_TRIM_THRESHOLD_" in os.environ:
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2 * _LARGEST_ON_HEAP)
-    if not keep:
+def keep_freed_memory(n_bytes: int) -> None:
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, n_bytes)
         libc.malloc_trim(0)

@@ -9,6 +9,7 @@ import torch
 from permlm.errors import PermlmError, require
 from permlm.formats.model import Model
 from permlm.settings import LoadOptions
+from permlm.training.allocator import FOR_INFERENCE, keep_freed_memory
 
 _HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
 
@@ -30,6 +31,8 @@ def find_device(name: str | None) -> torch.device:
 def place(model: Model, options: LoadOptions) -> Model:
     model.modules().to(find_device(options.device))
     model.dtype = _HALVES.get(options.precision or "", torch.float32)
+    if model.network.device.type == "cpu":
+        keep_freed_memory(FOR_INFERENCE)
     return model
 
 

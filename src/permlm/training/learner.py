@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from permlm.errors import PermlmError, require
 from permlm.model.memory import Memory
-from permlm.training.allocator import keep_freed_memory
+from permlm.training.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory
 from permlm.training.job import Job, Lesson
 from permlm.training.optimizer import Optimizer
 from permlm.training.plan import Plan
@@ -53,7 +53,8 @@ class Learner:
         self.replayer = None
         if self.device.type == "cuda" and job.replayable and world.size == 1 and not (plan.compile or plan.recompute):
             self.replayer = Replayer(self._pass, self.device)
-        keep_freed_memory(self.device.type == "cpu")
+        if self.device.type == "cpu":
+            keep_freed_memory(FOR_TRAINING)
 
     def learn(self, step: int, rate_factor: float) -> Update:
         """Take the update that follows `step` finished ones."""
@@ -132,6 +133,7 @@ class Learner:
     def close(self) -> None:
         self.replayer = None
         self.job.zero_grad()
-        keep_freed_memory(False)
+        if self.device.type == "cpu":
+            keep_freed_memory(FOR_INFERENCE)
         if self.workshop:
             self.workshop.shutdown()
