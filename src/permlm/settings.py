@@ -42,6 +42,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "vocab_size": (16, 10**6),
     "predict_fraction": (1e-3, 1),
     "max_examples": (2, 10**12),
+    "seeds": (1, 100),
+    "other_fraction": (1e-3, 1),
+    "task_epochs": (1e-9, 10**9),
 }
 
 
@@ -79,7 +82,8 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
     if typing.get_origin(annotation) is Literal:
         check_choice(name, value, annotation)
     elif typing.get_origin(annotation) is list:
-        return [_checked(name, item, str) for item in (value if isinstance(value, list | tuple) else [value])]
+        items = value if isinstance(value, list | tuple) else [value]
+        return [_checked(name, item, typing.get_args(annotation)[0]) for item in items]
     elif annotation in (int, float):
         check_number(name, value, *_RANGES[name], whole=annotation is int)
         return annotation(value)
@@ -203,19 +207,13 @@ DURATIONS = ("steps", "epochs", "minutes")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainOptions(TrainingOptions, PrepareOptions):
+class RecipeOptions(TrainingOptions, PrepareOptions):
     valid: list[str] | None = None
     """Held-out text. Default: hold out some documents of the corpus."""
     size: Size | None = None
     """Of a new network. Default: tiny."""
-    init: str | None = None
-    """Continue this MODEL, with its architecture and tokenizer."""
-    add_tokens: list[str] | None = None
-    """With --init: a term to add to the vocabulary, or a file with one term a line."""
     recipe: Literal["fast", "paper"] | None = None
     """fast, the default, learns soonest; paper is the authors' way."""
-    objective: Literal["plm", "clm", "mlm"] | None = None
-    """Permutation (the default), left-to-right or masked modelling."""
     positions: Literal["relative", "absolute"] | None = None
     """XLNet's scheme (the default) or BERT's."""
     mem_len: int | None = None
@@ -230,6 +228,16 @@ class PretrainOptions(TrainingOptions, PrepareOptions):
     """End each window with two segments, the second from elsewhere half of the time."""
     reversed_rows: bool | None = None
     """Read half of the rows backwards."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(RecipeOptions):
+    init: str | None = None
+    """Continue this MODEL, with its architecture and tokenizer."""
+    add_tokens: list[str] | None = None
+    """With --init: a term to add to the vocabulary, or a file with one term a line."""
+    objective: Literal["plm", "clm", "mlm"] | None = None
+    """Permutation (the default), left-to-right or masked modelling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,3 +270,30 @@ class FinetuneOptions(TrainingOptions, DataOptions, VocabularyOptions):
     """Each layer learns at this share of the rate of the layer above it. Default: 1."""
     max_examples: int | None = None
     """Use only a seeded sample of this many examples of DATA."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(DataOptions, RecipeOptions):
+    seeds: int | None = None
+    """How many seeds to run, counting up from --seed. Default: 1."""
+    ablate: list[Literal["positions", "memory", "spans", "reversed-rows", "fraction"]] | None = None
+    """Also run plm with this part changed: taken away if the recipe has it, and else added."""
+    other_fraction: float | None = None
+    """The share of targets for --ablate fraction. Default: 1/6, or 1/7 if that is the recipe's own."""
+    task: TaskName | None = None
+    """Also fine-tune each model on --task-data, and score it on --task-test."""
+    task_data: str | None = None
+    """Labelled data to fine-tune on."""
+    task_test: str | None = None
+    """Other labelled data, for the reported score."""
+    task_epochs: float | None = None
+    """Passes over --task-data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        together = [self.task, self.task_data, self.task_test]
+        wants_task = any([*together, self.task_epochs, self.text, self.label])
+        require(all(together) or not wants_task, "to fine-tune, give all of --task, --task-data and --task-test")
+        require(
+            not self.other_fraction or "fraction" in (self.ablate or []), "--other-fraction needs --ablate fraction"
+        )

@@ -10,12 +10,12 @@ from itertools import pairwise
 from cyclopts import App, CycloptsError, Parameter
 
 import permlm
-from permlm.cli import train, use
+from permlm.cli import study, train, use
 from permlm.console import printable
 from permlm.errors import PermlmError, require
 
 _USER_ERROR = 2
-_COMMANDS = [*train.COMMANDS, *use.COMMANDS]
+_COMMANDS = [*train.COMMANDS, *use.COMMANDS, *study.COMMANDS]
 
 
 def build_app() -> App:

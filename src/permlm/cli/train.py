@@ -7,12 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import permlm
-from permlm.cli.common import Flags, given, print_columns
+from permlm.cli.common import Corpus, Flags, given, print_columns
 from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions, TaskName
 
-Corpus = Annotated[
-    list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")
-]
 RunFolder = Annotated[Path, Parameter(help="The run's folder, which becomes a MODEL. The same command resumes it.")]
 
 

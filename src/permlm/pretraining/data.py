@@ -1,7 +1,7 @@
 """A run's text: its token stores, split into what is trained on and what is held out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,14 @@ class Data:
     training: Stream
     held_out: Stream
     counts: np.ndarray  # of each token in the training stream
+
+    @classmethod
+    def of(cls, store: TokenStore, valid: TokenStore | None) -> Self:
+        if valid is not None:
+            return cls(store.tokenizer, Stream(store.tokens), Stream(valid.tokens), store.counts)
+        training, held_out = hold_out(store)
+        held_counts = np.bincount(held_out.read(0, len(held_out)), minlength=len(store.counts))
+        return cls(store.tokenizer, training, held_out, store.counts - held_counts)
 
     def unigram(self, vocab_size: int) -> np.ndarray:
         """Log-probabilities, with one added to every count."""
@@ -56,12 +64,9 @@ class DataMaker:
         )
         self._bind({"token store": store.fingerprint})
         if valid is not None:
-            held_out = Stream(self._store(valid, "valid", "held-out data", store.tokenizer).tokens)
-            return Data(store.tokenizer, Stream(store.tokens), held_out, store.counts)
+            return Data.of(store, self._store(valid, "valid", "held-out data", store.tokenizer))
         self._bind({"held-out data": None})
-        training, held_out = hold_out(store)
-        held_counts = np.bincount(held_out.read(0, len(held_out)), minlength=len(store.counts))
-        return Data(store.tokenizer, training, held_out, store.counts - held_counts)
+        return Data.of(store, None)
 
     def _bind(self, fingerprints: dict[str, Any]) -> None:
         self.world.first(lambda: self.run.bind(fingerprints))

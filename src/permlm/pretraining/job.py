@@ -1,5 +1,7 @@
 """Pretraining, as the training loop sees it."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from permlm.pretraining.windows import Windows
 from permlm.training.job import Job, Lesson
 from permlm.training.world import World
 
+Probe = Callable[[Model], dict[str, float]]  # more results to log with each held-out loss
+
 
 class PretrainingJob(Job):
     replayable = True
@@ -19,6 +23,7 @@ class PretrainingJob(Job):
         super().__init__(model)
         self.windows, self.held_out, self.unigram = windows, held_out, unigram
         self.mem_len = windows.recipe.mem_len
+        self.probe: Probe | None = None
 
     def lesson(self, step: int, rows: range) -> Lesson:
         return self.windows.lesson(step, rows)
@@ -35,7 +40,7 @@ class PretrainingJob(Job):
         return network.loss(states_BPD, answers["labels"], answers["counted"]), memory
 
     def evaluate(self, world: World) -> dict[str, float]:
-        return self.held_out.measure(world, self.unigram)
+        return self.held_out.measure(world, self.unigram) | (self.probe(self.model) if self.probe else {})
 
     def baseline(self, world: World) -> dict[str, float]:
         return self.evaluate(world)

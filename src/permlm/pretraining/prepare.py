@@ -77,7 +77,12 @@ def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> Token
     corpus = open_source(sources, options)
     if not isinstance(corpus, Corpus):
         raise PermlmError(f"{sources[0]} is a prepared store already")
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    return prepare_once(corpus, out, options)
+
+
+def prepare_once(corpus: Corpus, out: Path, options: PrepareOptions, tokenizer: Tokenizer | None = None) -> TokenStore:
+    """As `store_for`, but a store of anything else is refused and not replaced."""
+    tokenizer = tokenizer or (load_tokenizer(options.tokenizer) if options.tokenizer else None)
     if not is_store(out):
         require_unused(out)
     source = str(origin_of(corpus, options, tokenizer))

@@ -15,10 +15,10 @@ from permlm.formats.model import Model, Pretraining
 from permlm.model.config import NetworkConfig
 from permlm.pretraining.data import DataMaker, Source
 from permlm.pretraining.heldout import HeldOut
-from permlm.pretraining.job import PretrainingJob
+from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network, training_defaults
-from permlm.pretraining.start import continued_model, new_model
+from permlm.pretraining.start import continued_model, give_head_start, new_model
 from permlm.pretraining.windows import Windows
 from permlm.settings import PretrainOptions
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
@@ -34,7 +34,7 @@ _DEFAULT_MINUTES, _DEFAULT_EPOCHS = 5, 10
 _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
-def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions) -> Model:
+def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe: Probe | None = None) -> Model:
     require(options.init or not options.add_tokens, "--add-tokens needs --init; a new tokenizer finds its own terms")
     with join_world(find_device(options.device)) as world, torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed or 0)
@@ -42,6 +42,7 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions) -> Mod
         corpus = open_source(sources, options, without=valid)
         with open_run(out, "pretrain", world) as run:
             job, plan = _set_up(corpus, valid, run, options, world)
+            job.probe = probe
             _conclude(train(job, plan, run, world), out)
     return job.model
 
@@ -66,7 +67,10 @@ def _set_up(
         config = new_network(options, data.tokenizer.vocab_size, data.tokenizer.special.mask)
     world.first(lambda: run.bind({"network": asdict(config)}))
     unigram = data.unigram(config.vocab_size)
-    model = place(earlier or new_model(config, data.tokenizer, None if options.recipe == "paper" else unigram), options)
+    model = earlier or new_model(config, data.tokenizer)
+    if not earlier and options.recipe != "paper" and not run.started:
+        give_head_start(model.network, data)
+    place(model, options)
     earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
     model.card = {"settings": {name: value for name, value in settings.items() if value is not None}}

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from permlm.console import say
@@ -14,22 +13,34 @@ from permlm.formats.loading import load_model, load_tokenizer
 from permlm.formats.model import Model, Pretraining, rebuilt
 from permlm.model.attention import Attention
 from permlm.model.config import SIZES, NetworkConfig
+from permlm.model.embeddings import AbsoluteEmbeddings
 from permlm.model.network import Network, initialise
 from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
+from permlm.pretraining.company import token_vectors
+from permlm.pretraining.data import Data
 from permlm.settings import PretrainOptions
 from permlm.text.decoding import TextFile
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
+_VECTOR_LENGTH = 2.8  # of a new token's embedding, which is also the spread of the first logits
 
-def new_model(config: NetworkConfig, tokenizer: Tokenizer, unigram: np.ndarray | None) -> Model:
-    """With `unigram` log-probabilities, the network starts with what it would otherwise be slow to learn."""
-    network = Network(config)
-    if unigram is not None and network.head is not None:
-        network.head.bias.data.copy_(torch.from_numpy(unigram))
-        look_at_neighbours(network)
-    return Model(network, tokenizer, Pretraining())
+
+def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
+    return Model(Network(config), tokenizer, Pretraining())
+
+
+@torch.no_grad()
+def give_head_start(network: Network, data: Data) -> None:
+    """Start a new network with what it would otherwise be slow to learn."""
+    config, embeddings = network.config, network.embeddings
+    assert network.head is not None
+    network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
+    embeddings.tokens.weight += _VECTOR_LENGTH * token_vectors(data.training, config.vocab_size, config.width)
+    if isinstance(embeddings, AbsoluteEmbeddings):  # or the tokens would drown them
+        embeddings.positions.weight.normal_(std=_VECTOR_LENGTH / config.width**0.5)
+    look_at_neighbours(network)
 
 
 @torch.no_grad()

@@ -104,7 +104,7 @@ def _untrained(examples: Sequence[Example], options: FinetuneOptions) -> Model:
     texts = (text for example in examples for text in example.texts)
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else learn_tokenizer(texts, options)
     config = new_network(PretrainOptions(size=options.size), tokenizer.vocab_size, tokenizer.special.mask)
-    model = new_model(config, tokenizer, None)
+    model = new_model(config, tokenizer)
     look_at_neighbours(model.network)
     return model
 

@@ -7,28 +7,31 @@ from typing import Any
 from permlm.errors import PermlmError, import_extra
 from permlm.storage import staged
 
+_METRICS = "metrics.jsonl"
+
+
+def read_rows(run: Path) -> list[dict[str, Any]]:
+    path, rows = run / _METRICS, []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            rows.append(json.loads(line))
+        except ValueError:  # the line that was being written when the run was killed
+            continue
+    return rows
+
 
 class Journal:
     def __init__(self, run: Path, resumed_step: int, tensorboard: bool) -> None:
-        self.run, self.path = run, run / "metrics.jsonl"
+        self.run, self.path = run, run / _METRICS
         self.board = None
         if tensorboard:
             writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
             self.board = writer(run / "tensorboard", purge_step=resumed_step + 1)
         if self.path.exists():
             # Steps after the checkpoint are about to be taken again.
-            rows = [row for row in self._rows() if row["step"] <= resumed_step]
+            rows = [row for row in read_rows(self.run) if row["step"] <= resumed_step]
             with staged(self.path) as draft:
                 draft.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-
-    def _rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            try:
-                rows.append(json.loads(line))
-            except ValueError:  # the line that was being written when the run was killed
-                continue
-        return rows
 
     def write(self, row: dict[str, Any]) -> None:
         try:
@@ -44,7 +47,7 @@ class Journal:
     def draw(self, before: dict[str, float]) -> None:
         from matplotlib.figure import Figure
 
-        rows = self._rows()
+        rows = read_rows(self.run)
         held_out = [(0, before["loss"])] if before else []
         held_out += [(row["step"], row["valid_loss"]) for row in rows if "valid_loss" in row]
         figure = Figure(figsize=(7, 4), layout="constrained")

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+MOMENTUM = 0.9
+
 
 def orthogonalise(x: Tensor) -> Tensor:
     """Push the singular values of a stack of wide matrices towards 1, by five Newton-Schulz steps."""
@@ -22,7 +24,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(groups, {"momentum": 0.95})
+        super().__init__(groups, {"momentum": MOMENTUM})
         self.dtype = dtype
 
     @torch.no_grad()

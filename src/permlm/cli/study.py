@@ -1,0 +1,110 @@
+"""The commands that show the method, and put it to the test."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from permlm.cli.common import Corpus, Flags, Json, given, open_model, print_columns, print_json
+from permlm.console import say
+from permlm.errors import require
+from permlm.settings import CompareOptions, LoadOptions, flag
+
+
+def compare(
+    corpus: Corpus,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="The folder for the runs and report.html. The same command resumes it.")],
+    json: Json = False,
+    options: Flags[CompareOptions] = None,
+) -> None:
+    """Pretrain plm, clm and mlm alike on your text, and score them on the same problems.
+
+    Each run takes 500 steps by default. --epochs or --minutes hold for the first run, and the others take its steps.
+
+    Example: permlm compare texts/ --out study --seeds 3
+    """
+    from permlm.studies.compare import study
+    from permlm.training.plan import read_options
+
+    comparison = study.compare(corpus, out, read_options(CompareOptions, given(options)))
+    if json:
+        for trial in comparison.trials:
+            print_json(trial.as_json())
+        return
+    print_columns("Model", *comparison.columns.values())
+    for title, cells in comparison.table().items():
+        print_columns(title, *(f"{cell.text} ({cell.remark})" if cell.remark else cell.text for cell in cells))
+
+
+def explain(
+    text: Annotated[str, Parameter(allow_leading_hyphen=True, help="A short text.")],
+    /,
+    *,
+    order: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+    cut: int = 0,
+    seed: int = 0,
+    model: str | None = None,
+    layer: int | None = None,
+    head: int | None = None,
+    top: int | None = None,
+    second_segment: int | None = None,
+    out: Path | None = None,
+    json: Json = False,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Show an order's factors and attention masks; with a model, its predictions and attention too.
+
+    Example: permlm explain 北京欢迎你 --order 4,2,5,3,1
+
+    Args:
+        order: The positions, from 1, in the order of prediction. It may be given several times. Default: a random one.
+        cut: So many tokens of the order are context, and only the rest are predicted.
+        seed: Of the random order.
+        model: A MODEL, whose tokens are then used. Without one, tokens are words, or characters.
+        layer: Whose attention is shown, from 1. Default: the last.
+        head: Whose attention is shown, from 1. Default: the first.
+        top: Predictions for each target. Default: 3.
+        second_segment: The position at which a second segment starts.
+        out: A new .svg or .png file to draw in.
+    """
+    for name, value in {"layer": layer, "head": head, "top": top, "second_segment": second_segment}.items():
+        require(model or value is None, f"{flag(name)} needs --model")
+    require(not out or out.suffix.lower() in (".svg", ".png"), f"--out {out} must end in .svg or .png")
+
+    from permlm.storage import require_unused
+    from permlm.studies.explain.inspection import Inspector
+    from permlm.studies.explain.order import read_orders, split_text
+    from permlm.studies.explain.page import page_of
+    from permlm.text.decoding import check_text
+
+    check_text(text, "the text")
+    if out:
+        require_unused(out)
+    if model is None:
+        orders, inspections = read_orders(split_text(text), order or [], cut, seed), []
+    else:
+        lm = open_model(model, options)
+        inspector = Inspector.of(lm._model, layer, head, top, second_segment)
+        ids = lm.tokenizer.encode(text)
+        orders = read_orders(list(map(lm.tokenizer.piece, ids)), order or inspector.only_orders(ids), cut, seed)
+        inspections = [inspector(ids, one) for one in orders]
+
+    if out:
+        from permlm.studies.explain.picture import draw_picture
+
+        draw_picture(page_of(orders, inspections), out)
+        say(f"Wrote {out}")
+    if json:
+        for number, one in enumerate(orders):
+            print_json(one.as_json() | (inspections[number].as_json() if inspections else {}))
+    elif not out:
+        from permlm.studies.explain.terminal import draw_text
+
+        print(*draw_text(page_of(orders, inspections), shutil.get_terminal_size((120, 24)).columns), sep="\n")
+
+
+COMMANDS: list[Callable[..., None]] = [compare, explain]

@@ -1,0 +1,1 @@
+"""`permlm compare`: the three objectives, trained alike and scored on common ground."""

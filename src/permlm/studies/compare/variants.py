@@ -1,0 +1,68 @@
+"""The runs of a comparison, each as its changes to the options that all share."""
+
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from permlm.errors import require
+from permlm.pretraining.recipes import Recipe, choose_recipe, new_network
+from permlm.settings import CompareOptions, PrepareOptions, PretrainOptions
+
+_NO_MEMORY = {"mem_len": 0}
+
+
+class Variant(NamedTuple):
+    name: str  # of its folders
+    title: str
+    options: dict[str, Any]
+
+    @property
+    def objective(self) -> str:
+        return self.options.get("objective", "plm")
+
+
+def recipe_of(options: dict[str, Any]) -> Recipe:
+    """It also refuses what cannot be trained."""
+    checked = PretrainOptions.of(options)
+    return choose_recipe(checked, new_network(checked, vocab_size=1, mask_id=0), None)
+
+
+def shared_options(options: CompareOptions) -> dict[str, Any]:
+    """The text is prepared once, so the runs need none of those options."""
+    names = {field.name for field in fields(PretrainOptions)} - {field.name for field in fields(PrepareOptions)}
+    return {name: value for name, value in options.given().items() if name in names - {"valid", "config"}}
+
+
+def variants_of(options: CompareOptions) -> list[Variant]:
+    shared = shared_options(options)
+    recipe = recipe_of(shared)
+    changes = [
+        Variant("plm", "plm", {}),
+        # Reversed rows would spend half of its training on a direction in which it is never asked.
+        Variant("clm", "clm", {"objective": "clm", "reversed_rows": False}),
+        Variant("mlm", "mlm", {"objective": "mlm"}),
+        *(_ablation(name, recipe, options) for name in dict.fromkeys(options.ablate or [])),
+    ]
+    variants = [variant._replace(options=shared | variant.options) for variant in changes]
+    for variant in variants:
+        recipe_of(variant.options)
+    return variants
+
+
+def _ablation(name: str, recipe: Recipe, options: CompareOptions) -> Variant:
+    """`plm` with one part taken away; or with that part added, if the recipe lacks it."""
+    if name == "positions":
+        if options.positions == "absolute":
+            return Variant("plm-relative", "plm, relative positions", {"positions": "relative"})
+        changes = {"positions": "absolute", "reversed_rows": False} | _NO_MEMORY
+        return Variant("plm-absolute", "plm, absolute positions", changes)
+    if name == "fraction":
+        fraction = options.other_fraction or (1 / 7 if recipe.n_targets == recipe.seq_len // 6 else 1 / 6)
+        require(fraction != recipe.predict_fraction, f"--other-fraction {fraction:g} is the recipe's own share")
+        return Variant(f"plm-fraction-{fraction:.3g}", f"plm, {fraction:.0%} targets", {"predict_fraction": fraction})
+    has, changes = {
+        "memory": (recipe.mem_len, _NO_MEMORY if recipe.mem_len else {"mem_len": recipe.seq_len // 2}),
+        "spans": (recipe.spans, {"spans": not recipe.spans}),
+        "reversed-rows": (recipe.reversed_rows, {"reversed_rows": not recipe.reversed_rows}),
+    }[name]
+    word = "no" if has else "with"
+    return Variant(f"plm-{word}-{name}", f"plm, {word} {name.replace('-', ' ')}", changes)

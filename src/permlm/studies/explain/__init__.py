@@ -1,0 +1,1 @@
+"""`permlm explain`: an order and its masks, and what a model does with them."""
