@@ -1,13 +1,11 @@
-"""What users wrote or stored with one release keeps working in the next, and the manual's examples run."""
+"""What users wrote or stored with one release keeps working in the next."""
 
 import dataclasses
 import inspect
 import json
-import re
 import shutil
 from pathlib import Path
 
-import pytest
 from helpers import close, json_rows
 
 import permlm
@@ -55,13 +53,3 @@ def test_version_1_models_runs_and_stores_open_whole(tmp_path, monkeypatch):
     permlm.finetune("model", "labels.csv", "classify", "classifier", steps=2)
     for name in ("run", "classifier"):
         assert [row["step"] for row in json_rows(Path(name, "metrics.jsonl").read_text())] == [1, 2]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/inference.md", "docs/finetuning.md"])
-def test_the_python_examples_in_the_manual_run(tmp_path, monkeypatch, run, page):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(run, "run")
-    shutil.copy(TESTS / "stored" / "v1" / "labels.csv", "reviews.csv")
-    examples = re.findall(r"```python\n(.*?)```", (TESTS.parent / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

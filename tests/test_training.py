@@ -180,7 +180,7 @@ def test_muon_takes_the_steps_of_pytorchs_own(shape):
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
     optimizers = (
         Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.1}]),
-        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, momentum=0.9),
     )
     for _ in range(3):
         ours.grad = torch.randn(shape)

@@ -37,4 +37,5 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_BNQK: Tensor) -> tuple[Tensor, None]:
-        return grad_BNQK.new_empty_strided(*ctx.layout).zero_().scatter_add_(3, *ctx.saved_tensors, grad_BNQK), None
+        (index_BNQK,) = ctx.saved_tensors
+        return grad_BNQK.new_empty_strided(*ctx.layout).zero_().scatter_add_(3, index_BNQK, grad_BNQK), None

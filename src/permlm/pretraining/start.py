@@ -6,6 +6,7 @@ from itertools import cycle
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from permlm.console import say
 from permlm.errors import require
@@ -38,8 +39,9 @@ def give_head_start(network: Network, data: Data) -> None:
     assert network.head is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
     embeddings.tokens.weight += _VECTOR_LENGTH * token_vectors(data.training, config.vocab_size, config.width)
-    if isinstance(embeddings, AbsoluteEmbeddings):  # or the tokens would drown them
-        embeddings.positions.weight.normal_(std=_VECTOR_LENGTH / config.width**0.5)
+    if isinstance(embeddings, AbsoluteEmbeddings):  # near positions start alike, and as loud as the tokens
+        waves_TD = sinusoids(config.max_positions, config.width, network.device)[: config.max_positions]
+        embeddings.positions.weight.copy_(_VECTOR_LENGTH * F.normalize(waves_TD))
     look_at_neighbours(network)
 
 

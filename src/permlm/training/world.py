@@ -97,7 +97,7 @@ def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
         first = store.get(f"answer/{own}").decode()
         store.add(f"heard/{first}", 1)
         return first
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     while (n_missing := size - 1 - store.add(f"heard/{own}", 0)) > 0:
         if time.monotonic() > deadline:
             raise PermlmError(f"{n_missing} of the run's {size} processes did not start; check the other nodes' logs")

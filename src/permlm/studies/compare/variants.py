@@ -7,8 +7,6 @@ from permlm.errors import require
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network
 from permlm.settings import CompareOptions, PrepareOptions, PretrainOptions
 
-_NO_MEMORY = {"mem_len": 0}
-
 
 class Variant(NamedTuple):
     name: str  # of its folders
@@ -53,16 +51,14 @@ def _ablation(name: str, recipe: Recipe, options: CompareOptions) -> Variant:
     if name == "positions":
         if options.positions == "absolute":
             return Variant("plm-relative", "plm, relative positions", {"positions": "relative"})
-        changes = {"positions": "absolute", "reversed_rows": False} | _NO_MEMORY
+        changes = {"positions": "absolute", "mem_len": 0, "reversed_rows": False}
         return Variant("plm-absolute", "plm, absolute positions", changes)
     if name == "fraction":
         fraction = options.other_fraction or (1 / 7 if recipe.n_targets == recipe.seq_len // 6 else 1 / 6)
         require(fraction != recipe.predict_fraction, f"--other-fraction {fraction:g} is the recipe's own share")
         return Variant(f"plm-fraction-{fraction:.3g}", f"plm, {fraction:.0%} targets", {"predict_fraction": fraction})
-    has, changes = {
-        "memory": (recipe.mem_len, _NO_MEMORY if recipe.mem_len else {"mem_len": recipe.seq_len // 2}),
-        "spans": (recipe.spans, {"spans": not recipe.spans}),
-        "reversed-rows": (recipe.reversed_rows, {"reversed_rows": not recipe.reversed_rows}),
-    }[name]
+    field = "mem_len" if name == "memory" else name.replace("-", "_")
+    has = getattr(recipe, field)
+    value = (0 if has else recipe.seq_len // 2) if name == "memory" else not has
     word = "no" if has else "with"
-    return Variant(f"plm-{word}-{name}", f"plm, {word} {name.replace('-', ' ')}", changes)
+    return Variant(f"plm-{word}-{name}", f"plm, {word} {name.replace('-', ' ')}", {field: value})

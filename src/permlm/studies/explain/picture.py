@@ -71,7 +71,7 @@ class _Sheet:
         return self.figure
 
     def _write(self, x: float, y: float, text: str, **style: Any) -> None:
-        self.axes.text(x, y, text, **{"size": _FONT, "color": _INK, "va": "center"} | style)
+        self.axes.text(x, y, text, {"size": _FONT, "color": _INK, "va": "center"} | style)
 
     def _grid(self, grid: Grid, x: float, y: float, header: float) -> None:
         cell, indent = _cell(grid), _margins(grid)[0]

@@ -1,0 +1,81 @@
+"""The manual's examples run, at toy size, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import REFERENCE, prose
+
+from permlm.cli.main import build_app
+from permlm.studies.compare import ground
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])}
+NEEDS_PUBLIC_DATA = "figures.md"
+LARGE = r" --(size (?!tiny)\S+|(steps|minutes|epochs|batch-size|seq-len|seeds) \S+)"
+TOY = {"pretrain": "--seq-len 16", "finetune": "", "compare": "--seq-len 16 --vocab-size 60"}
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """Without their launcher and their comment."""
+    lines = "".join(examples(page, "sh")).replace("\\\n", "").splitlines()
+    return [found[1].split("  #")[0] for line in lines if (found := re.search(r"(?:^|-m )permlm (.*)", line))]
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch, corpus):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ground, "_TARGETS", 12)
+    Path("texts").mkdir()
+    shutil.copy(corpus, "texts")
+    for name in ("valid.txt", "sentences.txt"):
+        Path(name).write_text(prose(4, seed=1), encoding="utf-8")
+    for name in ("reviews.csv", "test.csv", "new.csv"):
+        shutil.copy(ROOT / "tests/stored/v1/labels.csv", name)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_the_python_examples_run(files, run, page):
+    shutil.copytree(run, "run")
+    exec("\n".join(examples(page, "python")), {})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_commands_run(files, run, cli, page):
+    for command in commands(page):
+        build_app().parse_args(shlex.split(command), exit_on_error=False, print_error=False)
+    if page == NEEDS_PUBLIC_DATA:
+        return
+    if not any("--out run" in command for command in commands(page)):
+        shutil.copytree(run, "run")
+    for command in commands(page):
+        if (verb := command.split()[0]) in TOY:
+            command = f"{re.sub(LARGE, '', command)} --steps 2 --batch-size 4 {TOY[verb]}"
+            command += " --task-epochs 1" * ("--task-data" in command)
+        arguments = [word.replace("/shared/run", "shared").replace("/shared/", "") for word in shlex.split(command)]
+        hub_name = re.compile(r"[\w-]+/[\w-]+-[\w-]+")
+        status, _, messages = cli(*(REFERENCE / "tf-checkpoint" if hub_name.fullmatch(x) else x for x in arguments))
+        assert status == 0, (command, messages)
+
+
+def test_every_commands_help_has_an_example_that_parses(cli):
+    for command in (name for name in build_app() if not name.startswith("-")):
+        example = re.search(rf"Example: permlm ({command} .*)", cli(command, "--help")[1])[1]
+        build_app().parse_args(shlex.split(example), exit_on_error=False, print_error=False)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_their_file_heading_and_function(page):
+    links = re.findall(r"\[([^\]]*)\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8"))
+    for title, path, anchor in links:
+        text = (PAGES[page].parent / (path or page)).read_text(encoding="utf-8")
+        headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+ .*", text, re.MULTILINE)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (path, anchor)
+        for name in re.findall(r"(\w+)(?<!\.py)`", title) if path.endswith(".py") else []:
+            assert re.search(rf"(def|class) {name}\b", text), (path, name)
