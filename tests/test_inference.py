@@ -1,5 +1,6 @@
 """score, fill, generate and embed, each against plain passes through the network."""
 
+import copy
 import itertools
 import random
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import permlm
 from permlm import PermlmError
 from permlm.api import LanguageModel
+from permlm.inference.questions import by_length
 from permlm.inference.sampling import Sampling
 from permlm.inference.steps import Canvas, begin
 
@@ -255,3 +257,18 @@ def test_embeddings_are_the_content_stream_for_texts_of_any_length(positions):
 def test_a_request_that_cannot_be_met_gets_a_clear_error(call, message):
     with pytest.raises(PermlmError, match=message):
         call(random_lm())
+
+
+def test_batches_hold_every_text_once_within_their_budget_and_with_little_padding():
+    lengths = np.random.default_rng(0).integers(1, 80, 64).tolist()
+    batches = [[lengths[index] for index in batch] for batch in by_length(lengths, budget=1000)]
+    assert sorted(index for batch in by_length(lengths) for index in batch) == list(range(64))
+    assert all(len(x) * max(x) <= min(1000, sum(x) + 128) for x in batches) and len(batches) < 8
+
+
+def test_what_inference_returns_and_leaves_behind_can_be_trained_on_and_copied():
+    lm, probe = random_lm(), torch.ones((), requires_grad=True)
+    ids = lm.tokenizer.encode("abc")
+    for result in (lm.hidden_states(ids), lm.log_probs(ids, [1])):
+        close(torch.autograd.grad((result.add_(1) * probe).sum(), probe)[0], result.sum())
+    close(copy.deepcopy(lm).hidden_states(ids), lm.hidden_states(ids))

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 BATCH_TOKENS = 2048
 _SORTED_TOGETHER = 1024
+_MOST_PADDING = 128  # tokens in a batch; past that, another pass through the weights costs less
 _CHUNK_LOGITS = 2**21
 
 
@@ -39,11 +40,14 @@ def in_blocks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Iterator[list[int]]:
     """Indices in batches of like length, so that little is spent on padding."""
     batch: list[int] = []
+    n_real = 0
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > budget:
+        padding = len(batch) * lengths[index] - n_real
+        if batch and ((len(batch) + 1) * lengths[index] > budget or padding > _MOST_PADDING):
             yield batch
-            batch = []
+            batch, n_real = [], 0
         batch.append(index)
+        n_real += lengths[index]
     if batch:
         yield batch
 

@@ -22,6 +22,10 @@ class DistanceKeys:
     def __init__(self) -> None:
         self._kept: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a network starts with none."""
+        return type(self), ()
+
     def of(self, attentions: Sequence[Attention], reach: int, rate: float) -> list[Tensor]:
         """[N, R, H] for each layer."""
         weights = [attention.distance.weight for attention in attentions]
