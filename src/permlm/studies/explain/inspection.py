@@ -14,6 +14,7 @@ from permlm.inference.reading import closing, opening
 from permlm.model.attention import Attention, relative_scores
 from permlm.model.cache import LayerCache
 from permlm.model.network import NO_HEAD
+from permlm.model.objectives import Objective
 from permlm.model.positions import sinusoid_index
 from permlm.model.sight import Sight
 from permlm.settings import check_number
@@ -22,6 +23,7 @@ from permlm.studies.explain.order import Order
 
 @dataclass(frozen=True)
 class Inspection:
+    objective: Objective
     layer: int  # from 1, as is the head
     head: int
     ids: list[int]  # all that the network read: the text, and the frame of a BERT-family model
@@ -89,6 +91,7 @@ class Inspector:
         log_probs_PV, visible, weights = (found.pop(name) for name in ("log_probs", "visible", "weights"))
         likeliest = zip(*log_probs_PV[:, : model.tokenizer.vocab_size].topk(self.top), strict=True)
         return Inspection(
+            model.pretraining.objective,
             self.layer,
             self.head,
             ids,
