@@ -41,7 +41,7 @@ class Page(HTMLParser):
 def test_each_measure_is_the_mean_of_log_probs_on_the_same_targets(objective):
     lm = random_lm(objective)
     ids = lm.tokenizer.encode("abcdeedcbaab")
-    found = ground.Ground(Stream(np.array(ids)), seq_len=14).measure(lm._model)
+    found = ground.Ground(Stream(np.array(ids)), lm.tokenizer, seq_len=14).measure(lm._model)
     expected = {"left_to_right": joint(lm, ids, [9, 10, 11])}
     if objective == "clm":
         expected |= {"one_gap_left_only": joint(lm, ids[:7], [6]), "joint_gap_left_only": joint(lm, ids[:8], [5, 6, 7])}
@@ -52,6 +52,16 @@ def test_each_measure_is_the_mean_of_log_probs_on_the_same_targets(objective):
         expected["joint_gap_independent"] = sum(joint(lm, ids, order)[0] for order in orders) / 3
     assert found.keys() == expected.keys()
     close([found[name] for name in expected], [-value.mean().item() for value in expected.values()])
+
+
+def test_the_targets_are_whole_words():
+    tokenizer = random_lm(alphabet="abcde ").tokenizer
+    stream = Stream(np.array(tokenizer.encode("abcde a abc ab abcd " * 20)))
+    for starts, targets in ground.Ground(stream, tokenizer, seq_len=14).problems.values():
+        assert len(starts) > 5
+        for start in starts:
+            text = tokenizer.decode(stream.read(start + targets.start - 1, len(targets) + 2))
+            assert " " in text[:2] and " " in text[-2:], text
 
 
 def test_an_interrupted_comparison_resumes_to_the_same_figures_and_reports_them(tmp_path, cli, monkeypatch):

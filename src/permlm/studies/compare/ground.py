@@ -10,10 +10,13 @@ import numpy as np
 from permlm.formats.model import Model
 from permlm.inference.questions import Question, answer
 from permlm.inference.reading import closing, opening
+from permlm.pretraining.spans import word_starts
 from permlm.pretraining.stream import Stream
+from permlm.text.tokenizer import Tokenizer
 
 GAP_TOKENS = 3
 _TARGETS = 2400  # for each measure, if the held-out text has that many tokens
+_SEARCH = 64  # tokens
 _CURVE_SHARE = 6  # the curves take every sixth problem
 
 TITLES = {"left_to_right": "Left to right", "one_gap": "One gap", "joint_gap": f"Gap of {GAP_TOKENS} tokens"}
@@ -27,7 +30,7 @@ class Problems(NamedTuple):
 
 
 class Ground:
-    def __init__(self, held_out: Stream, seq_len: int) -> None:
+    def __init__(self, held_out: Stream, tokenizer: Tokenizer, seq_len: int) -> None:
         self.held_out, self.length = held_out, min(seq_len - 2, len(held_out))  # BERT's frame takes two
         middle, n_last = self.length // 2, max(1, self.length // 4)
         targets = {
@@ -35,11 +38,15 @@ class Ground:
             "one_gap": range(middle, middle + 1),
             "joint_gap": range(middle - 1, middle - 1 + GAP_TOKENS),
         }
-        room = len(held_out) - self.length + 1
-        self.problems = {
-            name: Problems(np.unique(np.linspace(0, room - 1, _TARGETS // len(span) + 1).astype(int)), span)
-            for name, span in targets.items()
-        }
+        self.problems = {}
+        for name, span in targets.items():
+            evenly = np.linspace(0, len(held_out) - self.length, _TARGETS // len(span) + 1).astype(int)
+            self.problems[name] = Problems(np.unique([self._at_words(x, span, tokenizer) for x in evenly]), span)
+
+    def _at_words(self, start: int, targets: range, tokenizer: Tokenizer) -> int:
+        """The next window whose targets are whole words. mlm trains on those, and has never met a gap inside one."""
+        is_start = word_starts(self.held_out.read(start, self.length + _SEARCH), tokenizer)
+        return start + int(np.argmax(is_start[targets.start :][:_SEARCH] & is_start[targets.stop :][:_SEARCH]))
 
     def for_curves(self, model: Model) -> dict[str, float]:
         return self.measure(model, every=_CURVE_SHARE)

@@ -60,7 +60,7 @@ line is the unigram loss, and a dashed one sees the left side alone.</p>
 <p class="legend">{legend}</p>
 <div class="curves">{"".join(curves)}</div>
 <h2>The measures</h2>
-<p>Every model gets the same windows of {ground.length} tokens, and no memory.</p>
+<p>Every model gets the same windows of {ground.length} tokens, and no memory. The targets are whole words.</p>
 <dl><dt>{TITLES["left_to_right"]}</dt><dd>The last {spans["left_to_right"]} tokens of a window, each given all before
 it ({counts["left_to_right"]}). An mlm model was not trained for this, and has to unmask them one pass at a time.</dd>
 <dt>{TITLES["one_gap"]}</dt><dd>The middle token, given both sides ({counts["one_gap"]}). A clm model cannot see the

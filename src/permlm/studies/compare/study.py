@@ -33,7 +33,7 @@ def compare(sources: Sequence[str], out: Path, options: CompareOptions) -> Compa
     with open_run(out, "compare", World()) as run:
         store, valid = _stores(sources, out, options)
         data = Data.of(store, valid)
-        ground = Ground(data.held_out, recipe_of(variants[0].options).seq_len)
+        ground = Ground(data.held_out, store.tokenizer, recipe_of(variants[0].options).seq_len)
         held_out = {"valid": valid and [str(valid.folder)]}
         length: dict[str, Any] = {} if options.steps or options.epochs or options.minutes else {"steps": DEFAULT_STEPS}
         seeds = range(options.seed or 0, (options.seed or 0) + (options.seeds or 1))
