@@ -1,7 +1,7 @@
 """How soon `permlm pretrain` reaches the held-out loss that transformers' XLNet has after some minutes, at `tiny` size.
 
     permlm prepare "corpus-en/train-*.txt" --tokenizer en-8k/spiece.model --out store
-    python benchmarks/time_to_loss.py store en-8k.npz [--minutes 10] [--rates 1e-3 2e-3 4e-3]
+    python benchmarks/time_to_loss.py store en-8k.npz [--minutes 10] [--rates 5e-4 1e-3 2e-3]
 
 The .npz holds windows in `tokens` and their targets in `order`. transformers trains with AdamW and no dropout, on 16
 rows of 128 tokens: with its own collator at each rate, then for half the time with clean input and compact targets.
@@ -115,7 +115,7 @@ def main():
     parser.add_argument("store", type=Path)
     parser.add_argument("problems", type=Path)
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3])
     args = parser.parse_args()
     contest, losses, half = Contest(args.store, args.problems), {}, args.minutes / 2
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {torch.get_num_threads()} thread(s)")

@@ -20,8 +20,9 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: white; 
   padding: 0 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .4rem .9rem .4rem 0; border-bottom: 1px solid #d8dde4; text-align: left; vertical-align: top }
-td.best { font-weight: bold } small { display: block; font-weight: normal; color: #566070 }
-.wide { overflow-x: auto } .wide table { width: 100% } .settings td { overflow-wrap: anywhere }
+td { white-space: nowrap } td.best { font-weight: bold }
+small { display: block; white-space: normal; font-weight: normal; color: #566070 }
+.wide { overflow-x: auto } .wide table { width: 100% } .settings td { white-space: normal; overflow-wrap: anywhere }
 .curves { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1rem }
 figure { margin: 0 } figcaption, dt { font-weight: bold } svg { width: 100%; height: auto }
 .legend span { white-space: nowrap; margin-right: 1rem } .legend i { display: inline-block; width: 1.4em; height: .3em;
@@ -38,7 +39,7 @@ def write_report(comparison: Comparison, ground: Ground, path: Path) -> None:
         for title, colour in zip(groups, _COLOURS, strict=False)
     )
     curves = [_figure(title, comparison, f"valid_{name}", comparison.unigram[name]) for name, title in TITLES.items()]
-    curves.append(_figure("Training loss, which cannot be compared between objectives", comparison, "loss", None))
+    curves.append(_figure("Training loss (not comparable)", comparison, "loss", None))
     counts = {name: f"{len(x.starts) * len(x.targets):,} targets" for name, x in ground.problems.items()}
     settings = "".join(
         f"<tr><th>{escape(name.replace('_', ' '))}</th><td>{escape(_spelled(value))}</td></tr>"
@@ -115,6 +116,10 @@ def _figure(title: str, comparison: Comparison, key: str, unigram: float | None)
             axes.fill_between(tokens, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
         if unigram is not None:
             axes.axhline(unigram, color="grey", linestyle=":")
+        # The first steps' losses can be so high that they would flatten all the rest.
+        ceiling = max(trial.log[len(trial.log) // 10]["loss"] for trial in comparison.trials) + 1
+        if key == "loss" and axes.dataLim.ymax > ceiling:
+            axes.set_ylim(axes.dataLim.ymin - 0.1, ceiling)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
