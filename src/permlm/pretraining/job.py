@@ -17,8 +17,6 @@ Probe = Callable[[Model], dict[str, float]]  # more results to log with each hel
 
 
 class PretrainingJob(Job):
-    replayable = True
-
     def __init__(self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray | None = None) -> None:
         super().__init__(model)
         self.windows, self.held_out, self.unigram = windows, held_out, unigram

@@ -31,7 +31,6 @@ class Job(nn.Module, ABC):
     """A module, so that DistributedDataParallel can wrap the whole way from a lesson to its loss."""
 
     mem_len = 0
-    replayable = False  # whether `forward` does the same for all lessons of one shape, and reads no value on the host
     best_by: str | None = None  # keep the model with the highest such held-out result; None keeps the latest
 
     def __init__(self, model: Model) -> None:

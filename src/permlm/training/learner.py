@@ -16,7 +16,6 @@ from permlm.training.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_me
 from permlm.training.job import Job, Lesson
 from permlm.training.optimizer import Optimizer
 from permlm.training.plan import Plan
-from permlm.training.replay import Replayer
 from permlm.training.world import World
 
 # Tokens × width × layers in a default micro-batch: on a CPU two rows of 512 at `base` size, about 2 GB.
@@ -50,9 +49,6 @@ class Learner:
         # A CPU has no idle cores to work ahead with.
         self.workshop = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[tuple[range, Lesson]]]] = {}
-        self.replayer = None
-        if self.device.type == "cuda" and job.replayable and world.size == 1 and not (plan.compile or plan.recompute):
-            self.replayer = Replayer(self._pass, self.device)
         if self.device.type == "cpu":
             keep_freed_memory(FOR_TRAINING)
 
@@ -61,14 +57,15 @@ class Learner:
         lessons = self._take_lessons(step)
         weight, n_tokens = self.world.sum(sum(x.weight for _, x in lessons), sum(x.n_tokens for _, x in lessons))
         torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
-        # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
-        scale = torch.full((), self.world.size / max(weight, 1), device=self.device)
         total, memories = torch.zeros((), device=self.device), []
         for rows, lesson in lessons:
             waits = isinstance(self.module, DistributedDataParallel) and rows is not lessons[-1][0]
             with self.module.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                loss, memory = (self.replayer or self._pass)(lesson.to(self.device), self._memory_of(rows), scale)
-            total += loss
+                with self.job.model.autocast():
+                    loss, memory = self.module(lesson.to(self.device), self._memory_of(rows))
+                # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
+                self.optimizer.backward(loss * (self.world.size / max(weight, 1)))
+            total += loss.detach()
             memories += [] if memory is None else [memory]
         # The one place where a step waits for its device: a bad update has to be stopped before it is made.
         own_total, norm = torch.stack([total, self.optimizer.clip()]).tolist()
@@ -78,16 +75,8 @@ class Learner:
                 f"the {'gradient' if math.isfinite(mean) else 'loss'} is not finite at step {step + 1}, so the run "
                 "stopped before that update and its checkpoints are untouched. Try a lower --lr, or --precision fp32"
             )
-        self.job.zero_grad(set_to_none=self.replayer is None)
         self.memory = Memory.joined(memories) if memories else None
         return Update(mean, int(n_tokens))
-
-    def _pass(self, lesson: Lesson, memory: Memory | None, scale: Tensor) -> tuple[Tensor, Memory | None]:
-        """Add the gradient of the lesson's loss times `scale`."""
-        with self.job.model.autocast():
-            loss, memory = self.module(lesson, memory)
-        self.optimizer.backward(loss * scale)
-        return loss.detach(), memory
 
     def _take_lessons(self, step: int) -> list[tuple[range, Lesson]]:
         if self.workshop is None:
@@ -131,8 +120,6 @@ class Learner:
             self.memory = Memory(states.to(self.device, copy=True), real.to(self.device, copy=True))
 
     def close(self) -> None:
-        self.replayer = None
-        self.job.zero_grad()
         if self.device.type == "cpu":
             keep_freed_memory(FOR_INFERENCE)
         if self.workshop:

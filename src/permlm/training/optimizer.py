@@ -53,6 +53,7 @@ class Optimizer:
                 group["lr"] = group["peak"] * rate_factor
             if finite:
                 part.step()
+            part.zero_grad()
         self.scaler.update()
         # In fp16 an overflow only says that the loss scale was too high, until that scale has nowhere left to go.
         return finite or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)
