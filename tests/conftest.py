@@ -8,11 +8,13 @@ from hypothesis import settings
 import permlm
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
+from permlm.training import devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+devices.best_device = lambda: "cpu"  # many tests compare bits, so one that wants a GPU names it
 
 
 @pytest.fixture(scope="session")

@@ -14,9 +14,13 @@ from permlm.training.allocator import FOR_INFERENCE, keep_freed_memory
 _HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def find_device(name: str | None) -> torch.device:
     if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = best_device()
     kind, _, index = str(name).partition(":")
     known = kind in ("cpu", "cuda", "mps") and (index.isdecimal() or not index)
     require(known, f"unknown --device {name!r}: choose auto, cpu, cuda, cuda:N or mps")
