@@ -15,8 +15,17 @@ _LARGEST_ON_HEAP = 2**25  # glibc's own upper limit
 
 
 def keep_freed_memory(n_bytes: int) -> None:
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, n_bytes)
         libc.malloc_trim(0)
+
+
+def release_freed_memory() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    is_ours_to_set = platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ
+    return ctypes.CDLL(None) if is_ours_to_set else None

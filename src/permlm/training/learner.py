@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from permlm.errors import PermlmError, require
 from permlm.model.memory import Memory
-from permlm.training.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory
+from permlm.training.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
 from permlm.training.job import Job, Lesson
 from permlm.training.optimizer import Optimizer
 from permlm.training.plan import Plan
@@ -100,6 +100,7 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a checkpoint holds. Memory is stored by global row, to suit any number of processes."""
+        release_freed_memory()  # saving needs room of its own
         tensors = {f"weights/{name}": weight for name, weight in self.job.model.weights().items()}
         tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.state().items()}
         if self.memory is not None:
