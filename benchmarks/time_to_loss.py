@@ -18,6 +18,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
+from workloads import peer_inputs
 
 import permlm
 from permlm.formats.xlnet import XLNet
@@ -34,12 +35,6 @@ ROWS, SEQ_LEN = 16, 128
 # What transformers does with the hand-written collator, in permlm's options.
 PLAIN_RECIPE = {"recipe": "paper", "mem_len": 0, "reuse_len": 0, "two_segments": False, "reversed_rows": False}
 PLAIN_RECIPE |= {"dropout": 0, "seq_len": SEQ_LEN, "batch_size": ROWS}
-
-
-def peer_inputs(batch):
-    mapping = F.one_hot(batch.targets, batch.tokens.shape[1]).float()
-    blocked = (batch.ranks[:, None] > batch.ranks[:, :, None]) | torch.diag_embed(mapping.sum(1) > 0)
-    return {"input_ids": batch.tokens, "perm_mask": blocked.float(), "target_mapping": mapping}
 
 
 class Contest:

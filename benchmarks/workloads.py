@@ -83,6 +83,12 @@ def learner_of(job, rows):
     return Learner(job.train(), plan, World())
 
 
+def peer_inputs(batch):
+    mapping = F.one_hot(batch.targets, batch.tokens.shape[1]).float()
+    blocked = (batch.ranks[:, None] > batch.ranks[:, :, None]) | torch.diag_embed(mapping.sum(1) > 0)
+    return {"input_ids": batch.tokens, "perm_mask": blocked.float(), "target_mapping": mapping}
+
+
 def peer_update(peer):
     optimizer = torch.optim.AdamW(peer.train().parameters(), lr=1e-5, fused=True)
 
@@ -107,15 +113,7 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
 
     lesson, update = windows.lesson(1, range(rows)).to(device), peer_update(peer)
     batch, mems = lesson.batch, [torch.zeros(mem_len, rows, peer.config.d_model, device=device)] * peer.config.n_layer
-    is_target = F.one_hot(batch.targets, seq_len).sum(1).bool()
-    later = batch.ranks[:, None] > batch.ranks[:, :, None]
-    inputs = {
-        "input_ids": batch.tokens,
-        "token_type_ids": batch.segments,
-        "perm_mask": (later | torch.diag_embed(is_target)).float(),
-        "target_mapping": F.one_hot(batch.targets, seq_len).float(),
-        "labels": lesson.answers["labels"],
-    }
+    inputs = peer_inputs(batch) | {"token_type_ids": batch.segments, "labels": lesson.answers["labels"]}
 
     @model.autocast()
     def their_loss():

@@ -18,7 +18,7 @@ def keep_freed_memory(n_bytes: int) -> None:
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, n_bytes)
-        libc.malloc_trim(0)
+    release_freed_memory()
 
 
 def release_freed_memory() -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,11 @@ class Order:
     def targets(self) -> list[int]:
         return self.indices[self.cut :]
 
-    @property
+    @cached_property
     def content_mask(self) -> np.ndarray:
         return visible(self._places(), self._places())[0].numpy()
 
-    @property
+    @cached_property
     def query_mask(self) -> np.ndarray:
         return visible(self._places().strictly_earlier(), self._places())[0].numpy()
 
