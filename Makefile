@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/model/native/*.[ch])
 
 .PHONY: demo test lint bench
 
@@ -22,10 +23,10 @@ bench: .venv/.development
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/.runtime: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+.venv/.runtime: $(INSTALLED_FROM) | .venv/pyvenv.cfg
 	$(INSTALL) .
 	@touch $@
 
-.venv/.development: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+.venv/.development: $(INSTALLED_FROM) | .venv/pyvenv.cfg
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.runtime

@@ -60,9 +60,14 @@ def network_for(settings, source=None):
     ).network
 
 
-@pytest.mark.parametrize("kernel", ["plain", "tiled", "fused"])
+@pytest.mark.parametrize("kernel", ["plain", "tiled", "fused", None])
 @pytest.mark.parametrize(("name", "source"), [(x, None) for x in CASES] + [("03-plm-mems", "hf-checkpoint")])
 def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kernel):
+    with torch.set_grad_enabled(kernel is not None):  # without gradients the compiled kernels take over, if built
+        check_case(name, source, kernel)
+
+
+def check_case(name, source, kernel):
     settings, steps = read_case(name)
     network, mem_len = network_for(settings, source), int(settings["mem_len"])
     network.kernel = kernel
@@ -82,7 +87,7 @@ def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kerne
             close(network.logits(query)[counted], step["logits"][counted])
             loss = network.loss(query, torch.tensor(step["labels"]).long(), counted) / counted.sum()
             close(loss, step["loss"])
-            if any(key.startswith("grad/") for key in step):
+            if loss.requires_grad and any(key.startswith("grad/") for key in step):
                 network.zero_grad()
                 loss.backward()
                 for ours, weight in network.named_parameters(prefix="network"):

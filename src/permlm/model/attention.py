@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from permlm.model import native
 from permlm.model.cache import LayerCache, appended
 from permlm.model.config import NetworkConfig
 from permlm.model.dense import Dense
@@ -19,7 +20,7 @@ from permlm.model.positions import sinusoid_index
 from permlm.model.sight import Sight, Terms
 from permlm.model.tiled import attend_tiled
 
-Kernel = Literal["plain", "tiled", "fused"]
+Kernel = Literal["plain", "tiled", "fused"] | None  # None takes the fastest that can do the work
 
 
 def relative_scores(terms: Terms, sight: Sight) -> Tensor:
@@ -81,9 +82,9 @@ class Attention(nn.Module):
             key_BNKH, value_BNKH = appended(past.key, key_BNKH), appended(past.value, value_BNKH)
         return LayerCache(key_BNKH, value_BNKH, past.distance_key)
 
-    def terms(self, x_BQD: Tensor, seen: LayerCache, with_segments: bool) -> Terms:
+    def terms(self, query_BNQH: Tensor, seen: LayerCache, with_segments: bool) -> Terms:
         assert seen.key is not None and seen.value is not None
-        scale, query_BNQH = self.config.head_width**-0.5, self._heads(self.query(x_BQD)).contiguous()
+        scale, query_BNQH = self.config.head_width**-0.5, query_BNQH.contiguous()
         if not self.config.relative:
             return Terms(query_BNQH * scale, seen.key, seen.value)
 
@@ -100,8 +101,18 @@ class Attention(nn.Module):
         difference_NH1 = (self.segment_keys[1] - self.segment_keys[0])[:, :, None]
         return terms._replace(segment_score=(asking(self.biases.segment) @ difference_NH1)[..., 0])
 
+    def _learned(self) -> list[Tensor]:
+        if not self.config.relative:
+            return []
+        return [self.biases.content, self.biases.position, self.biases.segment, self.segment_keys]
+
     def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
-        result_BNQH = KERNELS[kernel](self.terms(x_BQD, seen, sight.other_segment_BQK is not None), sight, rate)
+        query_BNQH = self._heads(self.query(x_BQD))
+        if kernel is None and not rate and native.can_take(query_BNQH, *seen, *(learned := self._learned())):
+            result_BNQH = native.attend(query_BNQH, seen, learned, sight)
+        else:
+            attend = KERNELS[kernel or ("tiled" if x_BQD.is_cpu else "fused")]
+            result_BNQH = attend(self.terms(query_BNQH, seen, sight.other_segment_BQK is not None), sight, rate)
         result_BQD = result_BNQH.transpose(1, 2).flatten(2)
         if sight.sees_any_BQ1 is not None:
             # A query with nothing to see has averaged over hidden keys, its own token among them.

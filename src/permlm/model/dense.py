@@ -6,11 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from permlm.model import native
+
 FEW_ROWS = 256
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`. With few rows, as in generation, a CPU computes W xᵀ up to twice as fast as x Wᵀ."""
+    if native.can_take(x, weight, bias):
+        return native.linear(x, weight, bias)
     if not x.is_cpu or torch.compiler.is_compiling() or not 0 < (n_rows := x.shape[:-1].numel()) <= FEW_ROWS:
         return F.linear(x, weight, bias)
     n_out, n_in = weight.shape

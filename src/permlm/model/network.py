@@ -39,7 +39,7 @@ class Network(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
-        self.kernel: Kernel | None = None  # None takes the fastest for the device
+        self.kernel: Kernel = None
         self.recompute_layers = False  # activation checkpointing
         self.embeddings = RelativeEmbeddings(config) if config.relative else AbsoluteEmbeddings(config)
         shared_biases = QueryBiases(config) if config.tied_biases else None
@@ -102,7 +102,6 @@ class Network(nn.Module):
     ) -> tuple[Output, Cache]:
         """Run the layers. `inputs` collects what each one read, and `grow` adds its keys and values to the cache."""
         n_tokens, rate = tokens_BT.shape[1], self._rate
-        kernel = self.kernel or ("tiled" if tokens_BT.device.type == "cpu" else "fused")
         keys = content if cache.places is None else cache.places.then(content)
         look = partial(Sight, keys=keys, reach=cache.reach, n_heads=self.config.n_heads)
 
@@ -123,7 +122,7 @@ class Network(nn.Module):
                 # Predictions come from g, which reads the last layer's input: its h would go unused.
                 x_BQD, sight = x_BQD[:, n_tokens:].contiguous(), look(query, n_content=0)
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute_layers and self.training else layer
-            x_BQD, seen = run(x_BQD, content_BTD, past, sight, kernel, rate)
+            x_BQD, seen = run(x_BQD, content_BTD, past, sight, self.kernel, rate)
             grown.append(seen if grow else past)
 
         if self.config.relative:

@@ -42,6 +42,7 @@ class Tile:
 class Sight:
     def __init__(self, queries: Places, keys: Places, reach: int, n_heads: int, n_content: int) -> None:
         """The first `n_content` queries are the content stream's, and the rest the query stream's."""
+        self.queries, self.keys = queries, keys
         self.reach, self.n_heads, self.n_content = reach, n_heads, n_content
         self.visible_BQK = visible(queries, keys)
         sees_any_BQ1 = (keys.ranks.amin(1, keepdim=True) <= queries.ranks)[..., None]

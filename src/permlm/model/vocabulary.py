@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from permlm.model.activation import activate
 from permlm.model.config import NetworkConfig
 from permlm.model.dense import Dense, dense
-from permlm.model.layer import ACTIVATIONS
 
 CHUNK_LOGITS = 2**21
 
@@ -25,7 +25,7 @@ class VocabularyHead(nn.Module):
     def _features(self, states: Tensor) -> Tensor:
         if self.config.relative:
             return states
-        return self.norm(ACTIVATIONS[self.config.activation](self.transform(states)))
+        return self.norm(activate(self.config.activation, self.transform(states)))
 
     def forward(self, states: Tensor, embedding_VD: Tensor) -> Tensor:
         return dense(self._features(states), embedding_VD, self.bias)

@@ -1,0 +1,235 @@
+"""The compiled kernels against PyTorch in float64, and the places where they have to stand aside."""
+
+import copy
+import platform
+import shutil
+import sysconfig
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import close, random_network
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from permlm import Batch, Memory
+from permlm.model import native
+from permlm.model.activation import ACTIVATIONS
+from permlm.model.cache import LayerCache
+from permlm.model.dense import Dense
+from permlm.model.native import library
+from permlm.model.ranks import HIDDEN, Places
+from permlm.model.sight import Sight
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERMLM_NATIVE", "1")
+        patch.setattr(library, "LIBRARY", library.load())
+        if library.LIBRARY is None:
+            pytest.skip("the compiled kernels were not built, or this processor has no AVX2")
+        yield
+    torch.set_num_threads(1)
+
+
+NATIVE = pytest.mark.usefixtures("loaded")
+SEED, THREADS = st.integers(0, 10**6), st.sampled_from([1, 2, 3])
+
+
+def test_installation_builds_the_kernels_where_it_can():
+    compiler = (sysconfig.get_config_var("CC") or "none").split()[0]
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not (
+        "gcc" in compiler and shutil.which(compiler)
+    ):
+        pytest.skip("needs GCC on x86-64 Linux")
+    assert find_spec("permlm.model.native._kernels"), "`pip install -v` shows why they did not compile"
+
+
+@NATIVE
+@pytest.mark.parametrize(
+    ("wish", "capability", "used"),
+    [("", "AVX2", True), ("0", "AVX2", False), ("", "AVX512", False), ("1", "AVX512", True), ("1", "DEFAULT", False)],
+)
+def test_the_kernels_load_only_on_a_processor_that_they_suit(monkeypatch, wish, capability, used):
+    monkeypatch.setenv("PERMLM_NATIVE", wish)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert (library.load() is not None) == used
+
+
+@NATIVE
+@settings(max_examples=200)
+@given(
+    rows=st.integers(1, 20) | st.integers(120, 300),
+    depth=st.integers(1, 100),
+    n_out=st.integers(1, 120),
+    layout=st.sampled_from(["contiguous", "padded", "transposed", "repeated"]),
+    with_bias=st.booleans(),
+    threads=THREADS,
+)
+def test_linear_matches_pytorch_at_any_shape_and_layout(rows, depth, n_out, layout, with_bias, threads):
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    x = {
+        "contiguous": torch.randn(rows, depth),
+        "padded": torch.randn(1, rows, depth + 3)[..., 1:-2],
+        "transposed": torch.randn(depth, rows).T,
+        "repeated": torch.randn(depth).expand(rows, depth),
+    }[layout]
+    weight = torch.randn(depth, n_out).T if layout == "transposed" else torch.randn(n_out, depth)
+    bias = torch.randn(n_out, 2)[:, 0] if with_bias else None
+    close(native.linear(x, weight, bias), F.linear(x.double(), weight.double()) + (bias if with_bias else 0), 3e-5)
+
+
+@NATIVE
+@pytest.mark.parametrize("rows", [2, 100, 1100])
+def test_linear_is_about_as_precise_as_pytorch_at_base_size(rows):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 3072), torch.randn(100, 3072)
+    exact = F.linear(x.double(), weight.double())
+    assert (native.linear(x, weight, None) - exact).std() < 5e-7 * exact.std()
+
+
+@NATIVE
+def test_linear_refuses_shapes_that_do_not_fit():
+    for x, bias in [(torch.ones(2, 10), None), (torch.ones(2, 5), torch.ones(3))]:
+        with pytest.raises(RuntimeError, match="does not fit"):
+            native.linear(x, torch.ones(4, 5), bias)
+
+
+@NATIVE
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("width", [1, 21, 1024])
+def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, width):
+    sizes = torch.cat([torch.linspace(0, 12, 100_000), torch.logspace(-40, 38, 7520)])
+    x = torch.cat([sizes, -sizes]).view(-1, 1, width)
+    result = native.activate(name, x).double()
+    torch.testing.assert_close(result, ACTIVATIONS[name](x.double()), atol=4e-7, rtol=2e-7)
+    assert native.activate(name, torch.full((1, width), torch.nan)).isnan().all()
+
+
+def random_places(rows, length, ranks, positions, with_segments):
+    ranks = {
+        "equal": torch.zeros(rows, length).long(),
+        "rising": torch.arange(length).expand(rows, -1),
+        "random": torch.randint(-1, 6, (rows, length)).masked_fill(torch.rand(rows, length) < 0.2, HIDDEN),
+    }[ranks]
+    positions = {
+        "in a row": torch.arange(length) + torch.randint(-20, 20, (rows, 1)),
+        "reversed": -torch.arange(length).expand(rows, -1),
+        "random": torch.randint(-50, 50, (rows, length)),
+    }[positions]
+    return Places(ranks, positions, torch.randint(3, (rows, length)).int() if with_segments else None)
+
+
+@NATIVE
+@settings(max_examples=250)
+@given(
+    n_queries=st.integers(1, 50) | st.integers(125, 150),
+    n_keys=st.integers(1, 70),
+    width=st.sampled_from([1, 4, 7, 18, 64]),
+    reach=st.sampled_from([None, 0, 3, 20, 200]),
+    ranks=st.sampled_from(["equal", "rising", "random"]),
+    positions=st.sampled_from(["in a row", "reversed", "random"]),
+    with_segments=st.booleans(),
+    seed=SEED,
+    threads=THREADS,
+)
+def test_attention_matches_the_plain_one(
+    n_queries, n_keys, width, reach, ranks, positions, with_segments, seed, threads
+):
+    torch.manual_seed(seed)
+    torch.set_num_threads(threads)
+    scheme = "absolute" if reach is None else "relative"
+    attention = random_network(seed=seed, head_width=width, positions=scheme).layers[0].attention
+    queries, keys = (random_places(2, n, ranks, positions, with_segments) for n in (n_queries, n_keys))
+    sight = Sight(queries.strictly_earlier() if seed % 2 else queries, keys, reach or 0, 3, n_queries)
+    distance_key = None if reach is None else torch.randn(3, 2 * reach + 5, width)[:, 2:-2]
+    seen = [torch.randn(2, n_keys, 3, width).transpose(1, 2), torch.randn(2, 3, width, n_keys).mT, distance_key]
+    x = torch.randn(2, n_queries, 16)
+    with torch.no_grad():
+        fast = attention(x, LayerCache(*seen), sight, None, 0.0)
+        seen = LayerCache(*(None if part is None else part.double() for part in seen))
+        close(fast, attention.double()(x.double(), seen, sight, "plain", 0.0), 3e-5)
+
+
+@NATIVE
+def test_attention_is_precise_takes_huge_scores_and_keeps_nan():
+    torch.manual_seed(0)
+    places = random_places(1, 64, "equal", "in a row", False)
+    sight, scores, unit = Sight(places, places, 0, 1, 64), -30 * torch.rand(64, 64), torch.eye(64)[None, None]
+    scores.fill_diagonal_(0)
+
+    def weights(scores):
+        return native.attend(8 * unit, LayerCache(scores.T[None, None], unit), [], sight)[0, 0]
+
+    torch.testing.assert_close(weights(scores).double(), scores.double().softmax(-1), atol=0, rtol=8e-7)
+    close(weights(scores * 1e30 + 1e10), torch.eye(64), 0)
+    scores[3, 7] = torch.nan
+    assert weights(scores)[3].isnan().all()
+
+
+@NATIVE
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 21), (1, 30, 768)])
+@pytest.mark.parametrize("mean", [0, 30])
+def test_norm_matches_pytorch(shape, mean):
+    torch.manual_seed(0)
+    x, update, (weight, bias) = (
+        torch.randn(shape) + mean,
+        torch.randn(shape[::-1]).permute(2, 1, 0),
+        torch.randn(2, shape[2]),
+    )
+    exact = F.layer_norm(x.double() + update, shape[2:], weight.double(), bias.double(), 0.01)
+    close(native.norm_of_sum(x, update, weight, bias, 0.01), exact, 3e-6 + 1e-6 * mean)
+
+
+@NATIVE
+@pytest.mark.parametrize("changes", [{}, {"clamp_len": 5, "activation": "relu"}, {"positions": "absolute"}])
+def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, changes):
+    network, called = random_network(**changes), set()
+    ranks = torch.stack([torch.randperm(50) for _ in range(3)])
+    real = torch.arange(50) < torch.tensor([[50], [45], [50]])
+    batch = Batch(torch.randint(20, (3, 50)), ranks, torch.arange(0, 45, 2).expand(3, -1), None, ranks % 2, real)
+    memory = Memory(torch.randn(2, 3, 9, 16), torch.rand(3, 9) < 0.7) if network.config.relative else None
+    plain = copy.deepcopy(network).double()
+    plain.kernel = "plain"
+    wanted = plain(batch, memory and Memory(memory.states.double(), memory.real), with_content=True)
+
+    monkeypatch.setattr(native, "call", lambda name, *fields: (called.add(name), library.call(name, *fields)))
+    with torch.no_grad():
+        output = network(batch, memory, with_content=True)
+        close(network.logits(output.query), plain.logits(wanted.query))
+    close(output.content, wanted.content)
+    assert called == {"activate", "attend", "dense", "norm_of_sum"}
+
+
+@NATIVE
+def test_not_a_bit_depends_on_the_number_of_threads():
+    network, batch, results = random_network(), Batch(torch.randint(20, (2, 200))), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        with torch.no_grad():
+            results.append(network(batch).content)
+    assert torch.equal(*results)
+
+
+@NATIVE
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning", "ignore:.*torch.jit:FutureWarning")
+@torch.no_grad()
+def test_tools_that_watch_pytorch_still_see_the_work():
+    layer, x, other = Dense(5, 4), torch.randn(300, 5), torch.randn(300, 5)
+    wanted = F.linear(other, layer.weight, layer.bias)
+    close(torch.jit.trace(layer, x, check_trace=False)(other), wanted)
+    close(torch.export.export(layer, (x,)).module()(other), wanted)
+    close(torch.compile(layer, backend="eager", fullgraph=True)(other), wanted)
+    close(torch.vmap(layer)(torch.stack([x, other]))[1], wanted)
+    with forward_ad.dual_level():
+        close(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, other))).tangent, wanted - layer.bias)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    assert counter.get_total_flops() == 2 * 300 * 5 * 4
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
