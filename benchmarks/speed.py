@@ -22,6 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from permlm.model.native import library
 from permlm.settings import LoadOptions
 
 BASE_STEP = partial(workloads.training_step, size="base", vocab_size=32_000, seq_len=512, mem_len=384)
@@ -138,6 +139,8 @@ def main():
     transformers.logging.set_verbosity_error()
     where = torch.cuda.get_device_name() if args.device.type == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, {args.precision}")
+    if args.device.type == "cpu":
+        print(f"permlm's compiled kernels are {'in use' if library.LIBRARY else 'not in use'}")
     print(f"Medians of {n_rounds} rounds after a warm-up, with their range\n")
     show("", "permlm", "transformers", "ratio", "our share")
     for name in args.only or [name for name in [*WORK, "help"] if name not in left_out]:

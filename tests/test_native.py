@@ -183,7 +183,7 @@ def test_norm_matches_pytorch(shape, mean):
         torch.randn(2, shape[2]),
     )
     exact = F.layer_norm(x.double() + update, shape[2:], weight.double(), bias.double(), 0.01)
-    close(native.norm_of_sum(x, update, weight, bias, 0.01), exact, 3e-6 + 1e-6 * mean)
+    close(native.norm_of_sum(x, update, weight, bias, 0.01), exact, 6e-6 + 2e-7 * mean)
 
 
 @NATIVE

@@ -75,6 +75,9 @@ class Attention(nn.Module):
     def distance_keys(self, sinusoids_RD: Tensor) -> Tensor:
         return self._heads(self.distance(sinusoids_RD)).contiguous()
 
+    def queries(self, x_BQD: Tensor) -> Tensor:
+        return self._heads(self.query(x_BQD))
+
     def remember(self, content_BTD: Tensor, past: LayerCache) -> LayerCache:
         """Add keys and values. They come from the content stream alone: nothing ever attends to the query stream."""
         key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
@@ -107,7 +110,7 @@ class Attention(nn.Module):
         return [self.biases.content, self.biases.position, self.biases.segment, self.segment_keys]
 
     def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
-        query_BNQH = self._heads(self.query(x_BQD))
+        query_BNQH = self.queries(x_BQD)
         if kernel is None and not rate and native.can_take(query_BNQH, *seen, *(learned := self._learned())):
             result_BNQH = native.attend(query_BNQH, seen, learned, sight)
         else:

@@ -168,7 +168,7 @@ static void attend_group(const Attention *a, const Group *g, const Desk *desk) {
     Line scale = softmax(desk->scores, g->n_keys);
     multiply(value, width, desk->scores, g->n_keys, desk->panel, false);
     for (long h = 0; h < width; h++) EACH_HALF desk->panel[h].half[half] *= scale.half[half];
-    transpose(desk->panel->lane, LANES, width, g->n_queries, (float *)out.data, out.stride);
+    transpose((float *)desk->panel, LANES, width, g->n_queries, (float *)out.data, out.stride);
 }
 
 // Where several groups will read a head's keys and values, those are first copied out from among the other heads'.

@@ -10,7 +10,7 @@
 #define VERY_FEW_ROWS 4
 #define STRIP 32          // rows of W, whose panels stay in a core's own cache
 #define BLOCK (3 << 20)   // so many numbers pass by a strip at most, and stay in the shared cache for the next
-#define TASKS_A_THREAD 8  // at least, so that a slow core can do fewer
+#define TASKS_A_THREAD 8  // so that a slow core can do fewer
 
 typedef struct {
     const float *x, *weight, *bias;  // bias may be NULL
@@ -32,7 +32,7 @@ INLINE float dot(const float *x, const float *weight, long depth) {
 }
 
 static void dot_products(const Dense *d, int n_threads) {
-#pragma omp parallel for num_threads(n_threads)
+#pragma omp parallel for num_threads(n_threads) if (d->n_out * d->depth > WORTH_THREADS)
     for (long j = 0; j < d->n_out; j++)
         for (long i = 0; i < d->n_rows; i++)
             d->out[i * d->n_out + j] =
@@ -74,7 +74,9 @@ int dense(const Dense *d, int n_threads) {
     Matrix packed = turned ? x : weight, read = turned ? weight : x;
     long n_packed = turned ? d->n_rows : d->n_out, n_read = turned ? d->n_out : d->n_rows, depth = d->depth;
     long width = turned ? n_packed : STRIP, strip_lines = parts(width, LANES) * depth;
-    long n_blocks = max(parts(n_read * depth, BLOCK), parts(TASKS_A_THREAD * n_threads, parts(n_packed, width)));
+    long n_blocks = parts(TASKS_A_THREAD * n_threads, parts(n_packed, width));
+    if (!turned) n_blocks = min(n_blocks, n_read / FEW_ROWS);  // each block packs the strips anew
+    n_blocks = max(n_blocks, parts(n_read * depth, BLOCK));
     long height = parts(n_read, n_blocks * TILE_ROWS) * TILE_ROWS;
     Line *strips = aligned_alloc(sizeof(Line), n_threads * strip_lines * sizeof(Line));
     if (!strips) return false;

@@ -17,10 +17,14 @@ int norm_of_sum(const Norm *n, int n_threads) {
         float *restrict out = n->out + i * width, total = 0, squares = 0;
 #pragma omp simd reduction(+ : total)
         for (long j = 0; j < width; j++) total += out[j] = x[j] + update[j];
-        float mean = total / width;
-#pragma omp simd reduction(+ : squares)
-        for (long j = 0; j < width; j++) squares += (out[j] - mean) * (out[j] - mean);
-        float scale = 1 / sqrt(squares / width + n->epsilon);
+        // The rounding error in the first mean is found as the mean of what is left.
+        float rough_mean = total / width, rest = 0;
+#pragma omp simd reduction(+ : rest, squares)
+        for (long j = 0; j < width; j++) {
+            rest += out[j] -= rough_mean;
+            squares += out[j] * out[j];
+        }
+        float mean = rest / width, scale = 1 / sqrt(fmax(squares / width - mean * mean, 0) + n->epsilon);
         for (long j = 0; j < width; j++) out[j] = (out[j] - mean) * scale * n->weight[j] + n->bias[j];
     }
     return true;

@@ -19,7 +19,10 @@ typedef union {
 
 INLINE void transpose_8x4(const float *from, long from_stride, float *to, long to_stride) {
     __m256 rows[4];
-    for (int i = 0; i < 4; i++) rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride, from + i * from_stride);
+    for (int i = 0; i < 4; i++) {
+        __m256 upper = _mm256_castps128_ps256(_mm_loadu_ps(from + i * from_stride));
+        rows[i] = _mm256_insertf128_ps(upper, _mm_loadu_ps(from + (i + 4) * from_stride), 1);
+    }
     __m256 low01 = _mm256_unpacklo_ps(rows[0], rows[1]), high01 = _mm256_unpackhi_ps(rows[0], rows[1]);
     __m256 low23 = _mm256_unpacklo_ps(rows[2], rows[3]), high23 = _mm256_unpackhi_ps(rows[2], rows[3]);
     _mm256_storeu_ps(to, _mm256_shuffle_ps(low01, low23, 0x44));
@@ -31,8 +34,8 @@ INLINE void transpose_8x4(const float *from, long from_stride, float *to, long t
 // to[j][i] = from[i][j]
 static void transpose(const float *from, long from_stride, long n_rows, long n_columns, float *to, long to_stride) {
     long whole_rows = n_rows / 8 * 8, whole_columns = n_columns / 4 * 4;
-    for (long j = 0; j < whole_columns; j += 4)
-        for (long i = 0; i < whole_rows; i += 8)
+    for (long i = 0; i < whole_rows; i += 8)
+        for (long j = 0; j < whole_columns; j += 4)
             transpose_8x4(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
     for (long i = 0; i < n_rows; i++)
         for (long j = i < whole_rows ? whole_columns : 0; j < n_columns; j++)

@@ -28,8 +28,8 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 INLINE Floats choose(Ints condition, Floats yes, Floats no) { return _mm256_blendv_ps(no, yes, (Floats)condition); }
 INLINE Floats zero_where(Ints condition, Floats x) { return (Floats)(~condition & (Ints)x); }
 
-// eˣ for x ≤ 0, as 2ⁿ eʳ with |r| ≤ ln 2 / 2 and Taylor's series for eʳ. What is too small to count beside 1 becomes 0,
-// because subnormal numbers are slow. NaN stays NaN.
+// eˣ for x ≤ 0, as 2ⁿ eʳ with |r| ≤ ln 2 / 2 and Taylor's series for eʳ. What is too small to count beside 1
+// becomes 0, because subnormal numbers are slow. NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     const float whole = 0x1.8p23f + 127;  // adding it rounds to an integer, and leaves n + 127 in the lowest bits
     const float ln2_high = 0.693359375f, ln2_low = M_LN2 - 0.693359375;  // n × ln2_high is exact

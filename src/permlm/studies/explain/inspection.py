@@ -122,7 +122,7 @@ class Inspector:
 
 def split_scores(attention: Attention, x_BQD: Tensor, seen: LayerCache, sight: Sight) -> dict[str, Tensor]:
     """The network's own weights, and its score multiplied out: (q + u)·k + (q + v)·r = q·k + q·r + u·k + v·r."""
-    terms = attention.terms(x_BQD, seen, with_segments=sight.other_segment_BQK is not None)
+    terms = attention.terms(attention.queries(x_BQD), seen, with_segments=sight.other_segment_BQK is not None)
     content_BNQK = terms.content_query @ terms.key.mT
     weights = {"weights": (content_BNQK + relative_scores(terms, sight)).softmax(-1)}
     if terms.distance_key is None:
