@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
@@ -80,7 +81,8 @@ class NewStorages(TorchDispatchMode):
 
 def bytes_kept(forward):
     """All that a forward pass makes, and that lives for as long as its loss does."""
-    with NewStorages() as made:
+    # The compiled kernels stand aside for any such mode, but their tensors come from PyTorch, so this one sees them.
+    with NewStorages() as made, mock.patch.object(library, "is_in_torch_dispatch_mode", return_value=False):
         loss = forward()
     kept = sum(size for storage, size in made.sizes.items() if not storage.expired())
     del loss

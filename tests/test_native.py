@@ -4,6 +4,7 @@ import copy
 import platform
 import shutil
 import sysconfig
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -17,9 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from permlm import Batch, Memory
 from permlm.model import native
-from permlm.model.activation import ACTIVATIONS
 from permlm.model.cache import LayerCache
-from permlm.model.dense import Dense
+from permlm.model.dense import ACTIVATIONS, Dense
 from permlm.model.native import library
 from permlm.model.ranks import HIDDEN, Places
 from permlm.model.sight import Sight
@@ -102,13 +102,13 @@ def test_linear_refuses_shapes_that_do_not_fit():
 
 @NATIVE
 @pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.parametrize("width", [1, 21, 1024])
-def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, width):
-    sizes = torch.cat([torch.linspace(0, 12, 100_000), torch.logspace(-40, 38, 7520)])
-    x = torch.cat([sizes, -sizes]).view(-1, 1, width)
-    result = native.activate(name, x).double()
-    torch.testing.assert_close(result, ACTIVATIONS[name](x.double()), atol=4e-7, rtol=2e-7)
-    assert native.activate(name, torch.full((1, width), torch.nan)).isnan().all()
+@pytest.mark.parametrize(("rows", "width"), [(1, 21), (20, 21), (130, 21), (130, 1024)])
+def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, rows, width):
+    sizes = torch.linspace(1, 0.5, rows)[:, None]
+    for weight in (torch.linspace(-12, 12, width), torch.logspace(-40, 38, width), -torch.logspace(-40, 38, width)):
+        result, exact = native.linear(sizes, weight[:, None], None, name), ACTIVATIONS[name]((sizes * weight).double())
+        torch.testing.assert_close(result.double(), exact, atol=4e-7, rtol=2e-7)
+    assert native.linear(sizes * torch.nan, torch.ones(width, 1), None, name).isnan().all()
 
 
 def random_places(rows, length, ranks, positions, with_segments):
@@ -138,7 +138,7 @@ def random_places(rows, length, ranks, positions, with_segments):
     seed=SEED,
     threads=THREADS,
 )
-def test_attention_matches_the_plain_one(
+def test_attention_matches_the_plain_one_with_gradients(
     n_queries, n_keys, width, reach, ranks, positions, with_segments, seed, threads
 ):
     torch.manual_seed(seed)
@@ -149,11 +149,49 @@ def test_attention_matches_the_plain_one(
     sight = Sight(queries.strictly_earlier() if seed % 2 else queries, keys, reach or 0, 3, n_queries)
     distance_key = None if reach is None else torch.randn(3, 2 * reach + 5, width)[:, 2:-2]
     seen = [torch.randn(2, n_keys, 3, width).transpose(1, 2), torch.randn(2, 3, width, n_keys).mT, distance_key]
-    x = torch.randn(2, n_queries, 16)
-    with torch.no_grad():
-        fast = attention(x, LayerCache(*seen), sight, None, 0.0)
-        seen = LayerCache(*(None if part is None else part.double() for part in seen))
-        close(fast, attention.double()(x.double(), seen, sight, "plain", 0.0), 3e-5)
+    x, results = torch.randn(2, n_queries, 16), []
+    for kernel, dtype in ((None, torch.float32), ("plain", torch.float64)):
+        inputs = [part.to(dtype).detach().requires_grad_() for part in (x, *seen) if part is not None]
+        result = attention.to(dtype)(inputs[0], LayerCache(*inputs[1:]), sight, kernel, 0.0)
+        wrt = [*inputs, *attention.parameters()]
+        results.append([result, *torch.autograd.grad(result.sin().sum(), wrt, allow_unused=True)])
+    for fast, plain in zip(*results, strict=True):
+        assert (fast is None) == (plain is None)
+        if plain is not None:
+            close(fast, plain, 2e-5 * max(5, plain.abs().max().item()))
+
+
+def kept_by_dropout(rows, heads, n_queries, n_keys, rate, seed):
+    """Equal weights on one-hot values show the mask."""
+    sight = Sight(*(random_places(rows, n, "equal", "in a row", False) for n in (n_queries, n_keys)), 0, heads, 0)
+    unit = torch.eye(n_keys).expand(rows, heads, -1, -1)
+    torch.manual_seed(seed)
+    return native.attend([torch.zeros(rows, heads, n_queries, n_keys), unit, unit], sight, rate) > 0
+
+
+@NATIVE
+@pytest.mark.parametrize("ranks", ["equal", "random"])
+def test_attention_with_dropout_matches_the_plain_one_under_the_same_mask(monkeypatch, ranks):
+    attention, kept = random_network().layers[0].attention, kept_by_dropout(2, 3, 37, 29, 0.3, seed=5)
+    monkeypatch.setattr("permlm.model.attention.dropout", lambda weights, rate: weights * kept / (1 - rate))
+    queries, keys = (random_places(2, n, ranks, "in a row", True) for n in (37, 29))
+    keys = replace(keys, ranks=keys.ranks.index_fill(1, torch.arange(3), 2 * HIDDEN))  # the groups start at key 3
+    inputs = [torch.randn(shape).requires_grad_() for shape in [(2, 37, 16), (2, 3, 29, 4), (2, 3, 29, 4), (3, 121, 4)]]
+    results = []
+    for kernel in (None, "plain"):
+        torch.manual_seed(5)
+        result = attention(inputs[0], LayerCache(*inputs[1:]), Sight(queries, keys, 60, 3, 37), kernel, 0.3)
+        results.append([result, *torch.autograd.grad(result.sin().sum(), [*inputs, *attention._learned()])])
+    for pair in zip(*results, strict=True):
+        close(*pair, 5e-5)
+
+
+@NATIVE
+def test_dropout_drops_its_share_independently_along_every_axis():
+    kept = torch.stack([kept_by_dropout(6, 6, 64, 64, 0.1, seed) for seed in range(6)]).double()
+    close(kept.mean(), 0.9, 0.001)
+    for axis, shift in [*((axis, 1) for axis in range(5)), (3, 8), (3, 16)]:
+        close(((kept - 0.9) * (kept.roll(shift, axis) - 0.9)).mean() / 0.09, 0, 0.004)
 
 
 @NATIVE
@@ -164,7 +202,7 @@ def test_attention_is_precise_takes_huge_scores_and_keeps_nan():
     scores.fill_diagonal_(0)
 
     def weights(scores):
-        return native.attend(8 * unit, LayerCache(scores.T[None, None], unit), [], sight)[0, 0]
+        return native.attend([8 * unit, scores.T[None, None], unit], sight, 0.0)[0, 0]
 
     torch.testing.assert_close(weights(scores).double(), scores.double().softmax(-1), atol=0, rtol=8e-7)
     close(weights(scores * 1e30 + 1e10), torch.eye(64), 0)
@@ -198,22 +236,36 @@ def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, chan
     plain.kernel = "plain"
     wanted = plain(batch, memory and Memory(memory.states.double(), memory.real), with_content=True)
 
-    monkeypatch.setattr(native, "call", lambda name, *fields: (called.add(name), library.call(name, *fields)))
+    real_library = library.LIBRARY
+
+    class Watched:
+        def __getattr__(self, name):
+            called.add(name)
+            return getattr(real_library, name)
+
+    monkeypatch.setattr(library, "LIBRARY", Watched())
     with torch.no_grad():
         output = network(batch, memory, with_content=True)
         close(network.logits(output.query), plain.logits(wanted.query))
     close(output.content, wanted.content)
-    assert called == {"activate", "attend", "dense", "norm_of_sum"}
+    assert called == {"attend", "dense", "norm_of_sum"}
+    network(batch, memory).query.sum().backward()
+    assert "attend_back" in called
 
 
 @NATIVE
 def test_not_a_bit_depends_on_the_number_of_threads():
     network, batch, results = random_network(), Batch(torch.randint(20, (2, 200))), []
+    shapes = [(2, 3, 200, 4)] * 3 + [(3, 41, 4), (3, 4), (3, 4), (3, 4), (2, 3, 4)]
+    operands, places = [torch.randn(shape).requires_grad_() for shape in shapes], batch.places()
     for threads in (1, 3):
         torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        result = native.attend(operands, Sight(places, places, 20, 3, 200), 0.1)
         with torch.no_grad():
-            results.append(network(batch).content)
-    assert torch.equal(*results)
+            content = network(batch).content
+        results.append([content, result, *torch.autograd.grad(result, operands[:3], torch.ones_like(result))])
+    assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 
 @NATIVE

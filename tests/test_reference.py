@@ -60,10 +60,12 @@ def network_for(settings, source=None):
     ).network
 
 
-@pytest.mark.parametrize("kernel", ["plain", "tiled", "fused", None])
+@pytest.mark.parametrize(
+    ("kernel", "with_gradients"), [("plain", True), ("tiled", True), ("fused", True), (None, True), (None, False)]
+)
 @pytest.mark.parametrize(("name", "source"), [(x, None) for x in CASES] + [("03-plm-mems", "hf-checkpoint")])
-def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kernel):
-    with torch.set_grad_enabled(kernel is not None):  # without gradients the compiled kernels take over, if built
+def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kernel, with_gradients):
+    with torch.set_grad_enabled(with_gradients):  # some of the compiled kernels serve only without
         check_case(name, source, kernel)
 
 

@@ -111,8 +111,9 @@ class Attention(nn.Module):
 
     def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
         query_BNQH = self.queries(x_BQD)
-        if kernel is None and not rate and native.can_take(query_BNQH, *seen, *(learned := self._learned())):
-            result_BNQH = native.attend(query_BNQH, seen, learned, sight)
+        operands = [query_BNQH, *(part for part in seen if part is not None), *self._learned()]
+        if kernel is None and native.can_take(*operands, with_gradients=True):
+            result_BNQH = native.attend(operands, sight, rate)
         else:
             attend = KERNELS[kernel or ("tiled" if x_BQD.is_cpu else "fused")]
             result_BNQH = attend(self.terms(query_BNQH, seen, sight.other_segment_BQK is not None), sight, rate)

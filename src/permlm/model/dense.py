@@ -1,6 +1,8 @@
-"""A linear layer that picks the fastest form of its product."""
+"""A linear layer, with its activation if it has one, that picks the fastest form of its product."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +10,23 @@ from torch import Tensor, nn
 
 from permlm.model import native
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 FEW_ROWS = 256
 
 
-def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. With few rows, as in generation, a CPU computes W xᵀ up to twice as fast as x Wᵀ."""
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
     if native.can_take(x, weight, bias):
-        return native.linear(x, weight, bias)
+        return native.linear(x, weight, bias, activation)
+    result = _linear(x, weight, bias)
+    return result if activation is None else ACTIVATIONS[activation](result)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. With few rows, as in generation, a CPU computes W xᵀ up to twice as fast as x Wᵀ."""
     if not x.is_cpu or torch.compiler.is_compiling() or not 0 < (n_rows := x.shape[:-1].numel()) <= FEW_ROWS:
         return F.linear(x, weight, bias)
     n_out, n_in = weight.shape
@@ -30,5 +42,9 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Dense(nn.Linear):
+    def __init__(self, n_in: int, n_out: int, bias: bool = True, activation: str | None = None) -> None:
+        super().__init__(n_in, n_out, bias)
+        self.activation = activation
+
     def forward(self, input: Tensor) -> Tensor:
-        return dense(input, self.weight, self.bias)
+        return dense(input, self.weight, self.bias, self.activation)

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from permlm.model import native
-from permlm.model.activation import activate
 from permlm.model.attention import Attention, Kernel, QueryBiases
 from permlm.model.cache import LayerCache
 from permlm.model.config import NetworkConfig
@@ -25,7 +24,7 @@ class Layer(nn.Module):
         self.config = config
         self.attention = Attention(config, shared_biases)
         self.attention_norm = NormOfSum(config.width, eps=config.norm_eps)
-        self.expand = Dense(config.width, config.ff_width)
+        self.expand = Dense(config.width, config.ff_width, activation=config.activation)
         self.contract = Dense(config.ff_width, config.width)
         self.output_norm = NormOfSum(config.width, eps=config.norm_eps)
 
@@ -35,7 +34,7 @@ class Layer(nn.Module):
         """Update `x`, the states of either stream or both: the weights are shared, and only the sight differs."""
         seen = self.attention.remember(content_BTD.contiguous(), past)
         x_BQD = self.attention_norm(x_BQD, dropout(self.attention(x_BQD, seen, sight, kernel, rate), rate))
-        inner = activate(self.config.activation, self.expand(x_BQD))
+        inner = self.expand(x_BQD)
         if self.config.relative:  # XLNet drops here too, and BERT does not
             inner = dropout(inner, rate)
         return self.output_norm(x_BQD, dropout(self.contract(inner), rate)), seen

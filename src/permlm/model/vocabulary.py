@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from permlm.model.activation import activate
 from permlm.model.config import NetworkConfig
 from permlm.model.dense import Dense, dense
 
@@ -19,13 +18,13 @@ class VocabularyHead(nn.Module):
         self.config = config
         self.bias = nn.Parameter(torch.empty(config.vocab_size))
         if not config.relative:
-            self.transform = Dense(config.width, config.width)
+            self.transform = Dense(config.width, config.width, activation=config.activation)
             self.norm = nn.LayerNorm(config.width, eps=config.norm_eps)
 
     def _features(self, states: Tensor) -> Tensor:
         if self.config.relative:
             return states
-        return self.norm(activate(self.config.activation, self.transform(states)))
+        return self.norm(self.transform(states))
 
     def forward(self, states: Tensor, embedding_VD: Tensor) -> Tensor:
         return dense(self._features(states), embedding_VD, self.bias)

@@ -1,9 +1,10 @@
-// out = x Wᵀ + bias.
+// out = activation(x Wᵀ + bias).
 //
 // One of the two is packed into panels, a strip at a time, and the other is read where it lies. With many rows of x the
-// strips come from W. With few the product is turned: x is the one strip, and W is read once, straight from memory.
+// strips come from W. With few the two are swapped: x is the one strip, and W is read once, straight from memory.
 // With very few most lanes would be empty, so those get plain dot products.
 
+#include "activation.h"
 #include "panel.h"
 
 #define FEW_ROWS 128
@@ -15,7 +16,7 @@
 typedef struct {
     const float *x, *weight, *bias;  // bias may be NULL
     float *out;
-    long x_stride, n_rows, n_out, depth;  // all but x are contiguous
+    long x_stride, out_stride, n_rows, n_out, depth, activation;
 } Dense;
 
 INLINE float dot(const float *x, const float *weight, long depth) {
@@ -25,40 +26,50 @@ INLINE float dot(const float *x, const float *weight, long depth) {
         for (int line = 0; line < 2; line++) __builtin_prefetch(weight + depth + k + 16 * line, 0, 2);
         for (int part = 0; part < 4; part++) sums[part] += load(x + k + 8 * part) * load(weight + k + 8 * part);
     }
-    Floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    float sum = ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + ((lanes[4] + lanes[5]) + (lanes[6] + lanes[7]));
+    float sum = sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
     for (; k < depth; k++) sum += x[k] * weight[k];
     return sum;
 }
 
 static void dot_products(const Dense *d, int n_threads) {
 #pragma omp parallel for num_threads(n_threads) if (d->n_out * d->depth > WORTH_THREADS)
-    for (long j = 0; j < d->n_out; j++)
+    for (long j = 0; j < d->n_out; j++) {
+        Floats sums = {0};
         for (long i = 0; i < d->n_rows; i++)
-            d->out[i * d->n_out + j] =
-                dot(d->x + i * d->x_stride, d->weight + j * d->depth, d->depth) + (d->bias ? d->bias[j] : 0);
+            sums[i] = dot(d->x + i * d->x_stride, d->weight + j * d->depth, d->depth) + (d->bias ? d->bias[j] : 0);
+        sums = activated(d->activation, sums);
+        for (long i = 0; i < d->n_rows; i++) d->out[i * d->out_stride + j] = sums[i];
+    }
 }
 
-INLINE void store(const Dense *d, const Line *tile, bool turned, long row, long n_rows, long column, long n_columns) {
-    float *restrict out = d->out + row * d->n_out + column, bias[LANES] = {0};
-    if (d->bias) memcpy(bias, d->bias + column, n_columns * sizeof(float));
+// A tile has rows of x down its lines and outputs along its lanes; if `swapped`, the other way round.
+INLINE void finish(const Dense *d, Line *tile, bool swapped, long row, long n_rows, long column, long n_columns) {
+    Line bias = {0};
+    if (d->bias) memcpy(&bias, d->bias + column, n_columns * sizeof(float));
+    for (long i = 0; i < (swapped ? n_columns : n_rows); i++) {
+        EACH_HALF {
+            Floats sums = swapped ? tile[i].half[half] + bias.lane[i] : tile[i].half[half] + bias.half[half];
+            tile[i].half[half] = activated(d->activation, sums);
+        }
+    }
+    float *restrict out = d->out + row * d->out_stride + column;
     for (long i = 0; i < n_rows; i++)
-        for (long j = 0; j < n_columns; j++)
-            out[i * d->n_out + j] = (turned ? tile[j].lane[i] : tile[i].lane[j]) + bias[j];
+#pragma omp simd
+        for (long j = 0; j < n_columns; j++) out[i * d->out_stride + j] = swapped ? tile[j].lane[i] : tile[i].lane[j];
 }
 
 // Rows `top` to `bottom` of the matrix that is read in place, times rows `first` to `last` of the packed one.
-static void multiply_block(const Dense *d, bool turned, Matrix read, long top, long bottom, const Line *strip,
+static void multiply_block(const Dense *d, bool swapped, Matrix read, long top, long bottom, const Line *strip,
                            long first, long last) {
     Line tile[TILE_ROWS];
     for (long i = top; i < bottom; i += TILE_ROWS) {
         for (long j = first; j < last; j += LANES) {
             long height = min(TILE_ROWS, bottom - i), width = min(LANES, last - j);
             const Line *panel = strip + (j - first) / LANES * d->depth;
-            multiply((Matrix){read.data + i * read.stride, read.stride, 1}, height, panel, d->depth, tile, true);
-            if (turned) store(d, tile, true, j, width, i, height);
-            else if (width == LANES) store(d, tile, false, i, height, j, LANES);  // the constant makes it vector code
-            else store(d, tile, false, i, height, j, width);
+            multiply((Matrix){read.data + i * read.stride, read.stride, 1}, height, panel, d->depth, tile, FETCH_AHEAD);
+            if (swapped) finish(d, tile, true, j, width, i, height);
+            else if (width == LANES) finish(d, tile, false, i, height, j, LANES);  // the constant makes it vector code
+            else finish(d, tile, false, i, height, j, width);
         }
     }
 }
@@ -69,13 +80,13 @@ int dense(const Dense *d, int n_threads) {
         dot_products(d, n_threads);
         return true;
     }
-    bool turned = d->n_rows <= FEW_ROWS;
+    bool swapped = d->n_rows <= FEW_ROWS;
     Matrix x = {d->x, d->x_stride, 1}, weight = {d->weight, d->depth, 1};
-    Matrix packed = turned ? x : weight, read = turned ? weight : x;
-    long n_packed = turned ? d->n_rows : d->n_out, n_read = turned ? d->n_out : d->n_rows, depth = d->depth;
-    long width = turned ? n_packed : STRIP, strip_lines = parts(width, LANES) * depth;
+    Matrix packed = swapped ? x : weight, read = swapped ? weight : x;
+    long n_packed = swapped ? d->n_rows : d->n_out, n_read = swapped ? d->n_out : d->n_rows, depth = d->depth;
+    long width = swapped ? n_packed : STRIP, strip_lines = parts(width, LANES) * depth;
     long n_blocks = parts(TASKS_A_THREAD * n_threads, parts(n_packed, width));
-    if (!turned) n_blocks = min(n_blocks, n_read / FEW_ROWS);  // each block packs the strips anew
+    if (!swapped) n_blocks = min(n_blocks, n_read / FEW_ROWS);  // each block packs the strips anew
     n_blocks = max(n_blocks, parts(n_read * depth, BLOCK));
     long height = parts(n_read, n_blocks * TILE_ROWS) * TILE_ROWS;
     Line *strips = aligned_alloc(sizeof(Line), n_threads * strip_lines * sizeof(Line));
@@ -91,10 +102,10 @@ int dense(const Dense *d, int n_threads) {
                 long last = min(first + width, n_packed);
                 for (long j = first; j < last && in_strip != first; j += LANES) {
                     Line *panel = strip + (j - first) / LANES * depth;
-                    pack(packed.data + j * packed.stride, packed.stride, last - j, depth, panel);
+                    pack(rows_from(packed, j), last - j, depth, panel);
                 }
                 in_strip = first;
-                multiply_block(d, turned, read, top, min(top + height, n_read), strip, first, last);
+                multiply_block(d, swapped, read, top, min(top + height, n_read), strip, first, last);
             }
         }
     }

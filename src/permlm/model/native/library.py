@@ -1,10 +1,11 @@
-"""Finding the compiled library, and telling where it can stand in for PyTorch."""
+"""Finding the compiled library, telling where it can stand in for PyTorch, and calling it."""
 
 import ctypes
 import os
 import struct
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +28,11 @@ def load() -> ctypes.CDLL | None:
 LIBRARY = load()
 
 
-def can_take(*tensors: Tensor | None) -> bool:
-    """Only plain float32 inference on a CPU. Whatever records or transforms PyTorch's operations would miss ours."""
-    if LIBRARY is None or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
+    """Only plain float32 on a CPU. Whatever records or transforms PyTorch's operations would miss ours."""
+    if LIBRARY is None or (torch.is_grad_enabled() and not with_gradients) or torch.compiler.is_compiling():
         return False
-    if torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
+    if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
         return False
     return all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
@@ -45,10 +46,30 @@ def _is_plain(x: Tensor) -> bool:
     )
 
 
-def call(name: str, tensors: Sequence[Tensor | None], longs: Sequence[int], *doubles: float) -> None:
-    """Run a kernel. Each takes a struct of pointers, then longs, then doubles."""
-    assert LIBRARY is not None
-    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    fields = struct.pack(f"{len(pointers)}P{len(longs)}l{len(doubles)}d", *pointers, *longs, *doubles)
-    if not getattr(LIBRARY, name)(fields, torch.get_num_threads()):
+class Struct(NamedTuple):
+    """A kernel's argument, with its fields in this order. It keeps its tensors alive."""
+
+    pointers: Sequence[Tensor | None]
+    longs: Sequence[int] = ()
+    doubles: Sequence[float] = ()
+
+    def packed(self) -> bytes:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in self.pointers]
+        layout = f"{len(addresses)}P{len(self.longs)}l{len(self.doubles)}d"
+        return struct.pack(layout, *addresses, *self.longs, *self.doubles)
+
+
+def call(name: str, *structs: Struct) -> None:
+    if not getattr(LIBRARY, name)(*(fields.packed() for fields in structs), torch.get_num_threads()):
         raise MemoryError
+
+
+def exactly(x: Tensor | None, *shape: int) -> Tensor | None:
+    """Kernels are given bare addresses, so a wrong shape has to be caught before."""
+    if x is not None and x.shape != shape:
+        raise RuntimeError(f"a tensor of shape {[*x.shape]} does not fit where {[*shape]} is needed")
+    return None if x is None else x.contiguous()
+
+
+def with_unit_step(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()

@@ -42,38 +42,65 @@ static void transpose(const float *from, long from_stride, long n_rows, long n_c
             to[j * to_stride + i] = from[i * from_stride + j];
 }
 
-// Up to 16 rows as a panel. The lanes that are left over hold zeros.
-INLINE void pack(const float *rows, long stride, long n_rows, long depth, Line *panel) {
-    if (n_rows < LANES) memset(panel, 0, depth * sizeof(Line));
-    transpose(rows, stride, min(n_rows, LANES), depth, (float *)panel, LANES);
-}
-
-// Entry [i][k] of a matrix lies at data[i * stride + k * step].
+// Entry [i][k] lies at data[i * stride + k * step].
 typedef struct {
     const float *data;
     long stride, step;
 } Matrix;
 
+INLINE Matrix rows_from(Matrix m, long first) { return (Matrix){m.data + first * m.stride, m.stride, m.step}; }
+INLINE Matrix turned(Matrix m) { return (Matrix){m.data, m.step, m.stride}; }
+
+// Up to 16 rows as a panel; the lanes that are left over hold zeros. Here and in the copies, the step must be 1.
+INLINE void pack(Matrix rows, long n_rows, long depth, Line *panel) {
+    if (n_rows < LANES) memset(panel, 0, depth * sizeof(Line));
+    transpose(rows.data, rows.stride, min(n_rows, LANES), depth, (float *)panel, LANES);
+}
+
+INLINE void unpack(const Line *panel, long depth, Matrix rows, long n_rows) {
+    transpose((const float *)panel, LANES, depth, n_rows, (float *)rows.data, rows.stride);
+}
+
+// Rows that lie far apart compete for the same places in the cache, so what is read many times is first copied. A
+// turned copy gives each of its rows an odd number of lines, for the same reason.
+INLINE long copy_lines(long n_rows, long depth) { return depth * (parts(n_rows, LANES) | 1); }
+
+INLINE Matrix copied(Matrix m, long n_rows, long depth, Line *room) {
+    for (long i = 0; i < n_rows; i++) memcpy((float *)room + i * depth, m.data + i * m.stride, depth * sizeof(float));
+    return (Matrix){(float *)room, depth, 1};
+}
+
+INLINE Matrix copied_turned(Matrix m, long n_rows, long depth, Line *room) {
+    long stride = copy_lines(n_rows, 1) * LANES;
+    transpose(m.data, m.stride, n_rows, depth, (float *)room, stride);
+    return (Matrix){(float *)room, stride, 1};
+}
+
+enum {
+    ADD = 1,         // to what `out` holds
+    FETCH_AHEAD = 2  // for rows that lie end to end and are not cached yet
+};
+
 // `n_rows` is a constant at each call, so that the sums stay in registers.
-INLINE void multiply_tile(int n_rows, Matrix left, const Line *panel, long depth, Line *out, bool fetch_ahead) {
+INLINE void multiply_tile(int n_rows, Matrix left, const Line *panel, long depth, Line *out, int how) {
     for (long start = 0; start == 0 || start < depth; start += RUN) {
         Floats sums[TILE_ROWS][2] = {0};
 #pragma GCC unroll 2
         for (long k = start, stop = min(start + RUN, depth); k < stop; k++) {
-            if (fetch_ahead) __builtin_prefetch(left.data + n_rows * (left.stride + k), 0, 2);
+            if (how & FETCH_AHEAD) __builtin_prefetch(left.data + n_rows * (left.stride + k), 0, 2);
             for (int i = 0; i < n_rows; i++)
                 EACH_HALF sums[i][half] += left.data[i * left.stride + k * left.step] * panel[k].half[half];
         }
         for (int i = 0; i < n_rows; i++)
-            EACH_HALF out[i].half[half] = start ? out[i].half[half] + sums[i][half] : sums[i][half];
+            EACH_HALF out[i].half[half] = start || how & ADD ? out[i].half[half] + sums[i][half] : sums[i][half];
     }
 }
 
-// out[i] = Σ_k left[i][k] panel[k]. `fetch_ahead` is for rows that lie end to end and are not cached yet.
-INLINE void multiply(Matrix left, long n_rows, const Line *panel, long depth, Line *out, bool fetch_ahead) {
-    for (; n_rows >= TILE_ROWS; n_rows -= TILE_ROWS, left.data += TILE_ROWS * left.stride, out += TILE_ROWS)
-        multiply_tile(TILE_ROWS, left, panel, depth, out, fetch_ahead);
-    for (; n_rows >= 4; n_rows -= 4, left.data += 4 * left.stride, out += 4)
-        multiply_tile(4, left, panel, depth, out, false);
-    for (; n_rows > 0; n_rows--, left.data += left.stride, out++) multiply_tile(1, left, panel, depth, out, false);
+// out[i] = Σ_k left[i][k] panel[k]
+INLINE void multiply(Matrix left, long n_rows, const Line *panel, long depth, Line *out, int how) {
+    long i = 0;
+    for (; i + TILE_ROWS <= n_rows; i += TILE_ROWS)
+        multiply_tile(TILE_ROWS, rows_from(left, i), panel, depth, out + i, how);
+    for (; i + 4 <= n_rows; i += 4) multiply_tile(4, rows_from(left, i), panel, depth, out + i, how);
+    for (; i < n_rows; i++) multiply_tile(1, rows_from(left, i), panel, depth, out + i, how);
 }

@@ -25,7 +25,8 @@ INLINE long parts(long whole, long part) { return (whole + part - 1) / part; }
 
 INLINE Floats load(const float *from) { return *(const Floats *)from; }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
-INLINE Floats choose(Ints condition, Floats yes, Floats no) { return _mm256_blendv_ps(no, yes, (Floats)condition); }
+INLINE Floats gather(const float *from, Ints index) { return _mm256_i32gather_ps(from, (__m256i)index, 4); }
+INLINE float sum_of(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 INLINE Floats zero_where(Ints condition, Floats x) { return (Floats)(~condition & (Ints)x); }
 
 // eˣ for x ≤ 0, as 2ⁿ eʳ with |r| ≤ ln 2 / 2 and Taylor's series for eʳ. What is too small to count beside 1
