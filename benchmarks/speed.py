@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from permlm.model.native import library
 from permlm.settings import LoadOptions
+from permlm.training import allocator
 
 BASE_STEP = partial(workloads.training_step, size="base", vocab_size=32_000, seq_len=512, mem_len=384)
 WORK = {
@@ -127,11 +128,14 @@ def main():
     parser.add_argument("--quick", action="store_true", help="two rounds, without the longest rows")
     parser.add_argument("--rounds", type=int, choices=range(1, 50), metavar="N")
     parser.add_argument("--only", nargs="+", choices=[*WORK, "help"])
+    parser.add_argument("--stock-allocator", action="store_true", help="neither side gets permlm's malloc setting")
     parser.add_argument("--sentences")
     parser.add_argument("--tokenizer")
     args = parser.parse_args()
     if bool(args.sentences) != bool(args.tokenizer):
         parser.error("--sentences and --tokenizer go together")
+    if args.stock_allocator:
+        mock.patch.object(allocator, "_glibc", return_value=None).start()
     left_out = NOT_QUICK * args.quick + GPU_ONLY * (args.device.type != "cuda")
     n_rounds, dtype = args.rounds or (2 if args.quick else 5), {"fp32": torch.float32, "bf16": torch.bfloat16}
     setting = workloads.Setting(

@@ -1,5 +1,7 @@
 """The linear layer and the norm, for inference."""
 
+import math
+
 from torch import Tensor
 
 from permlm.model.native.library import Struct, call, exactly, with_unit_step
@@ -12,9 +14,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
     # Rows that lie a multiple of 4 KB apart compete for the same places in the cache. What has been activated goes
     # into the next product, which takes rows at any distance.
     stride = n_out + 16 if activation and n_out % 1024 == 0 else n_out
-    rows, result = with_unit_step(x.reshape(-1, depth)), x.new_empty(*leading, stride)
-    operands = [rows, exactly(weight, n_out, depth), exactly(bias, n_out), result]
-    sizes = [rows.stride(0), stride, rows.shape[0], n_out, depth]
+    result, x_stride = x.new_empty(*leading, stride), depth
+    if not x.is_contiguous():
+        x = with_unit_step(x.reshape(-1, depth))
+        x_stride = x.stride(0)
+    operands = [x, exactly(weight, n_out, depth), exactly(bias, n_out), result]
+    sizes = [x_stride, stride, math.prod(leading), n_out, depth]
     call("dense", Struct(operands, [*sizes, _ACTIVATIONS.index(activation)]))
     return result if stride == n_out else result[..., :n_out]
 

@@ -34,11 +34,11 @@ def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
         return False
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
         return False
-    return all(tensor is None or _is_plain(tensor) for tensor in tensors)
+    return all(map(_is_plain, tensors))
 
 
-def _is_plain(x: Tensor) -> bool:
-    return (
+def _is_plain(x: Tensor | None) -> bool:
+    return x is None or (
         type(x) in (Tensor, nn.Parameter)
         and (x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided and x.numel() > 0)
         and torch.func.debug_unwrap(x, recurse=False) is x
@@ -60,7 +60,7 @@ class Struct(NamedTuple):
 
 
 def call(name: str, *structs: Struct) -> None:
-    if not getattr(LIBRARY, name)(*(fields.packed() for fields in structs), torch.get_num_threads()):
+    if not getattr(LIBRARY, name)(*map(Struct.packed, structs), torch.get_num_threads()):
         raise MemoryError
 
 

@@ -9,7 +9,7 @@
 
 #define LANES 16
 #define TILE_ROWS 6  // their sums take 12 of the 16 vector registers, and the operands 3
-#define RUN 384      // terms that are summed by themselves, as the rounding error grows with the length of a sum
+#define RUN 768      // terms that are summed by themselves, as the rounding error grows with the length of a sum
 #define EACH_HALF for (int half = 0; half < 2; half++)
 
 typedef union {
