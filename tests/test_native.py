@@ -122,7 +122,7 @@ def random_places(rows, length, ranks, positions, with_segments):
         "reversed": -torch.arange(length).expand(rows, -1),
         "random": torch.randint(-50, 50, (rows, length)),
     }[positions]
-    return Places(ranks, positions, torch.randint(3, (rows, length)).int() if with_segments else None)
+    return Places(ranks, positions, torch.randint(3, (rows, length)) if with_segments else None)
 
 
 @NATIVE
@@ -251,6 +251,19 @@ def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, chan
     assert called == {"attend", "dense", "norm_of_sum"}
     network(batch, memory).query.sum().backward()
     assert "attend_back" in called
+
+
+@NATIVE
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.int, lambda x: x / 100, lambda x: x[:1].clone()])
+def test_ranks_may_come_in_any_form_and_be_refilled_before_the_backward_pass(form):
+    network, tokens, results = random_network(), torch.randint(20, (2, 20)), []
+    for network.kernel in (None, "plain"):
+        ranks = form(torch.arange(20).repeat(2, 1))
+        content = network(Batch(tokens, ranks)).content
+        ranks.zero_()
+        results.append([content, *torch.autograd.grad(content.sin().sum(), network.embeddings.tokens.weight)])
+    for pair in zip(*results, strict=True):
+        close(*pair, 1e-4)
 
 
 @NATIVE

@@ -42,12 +42,16 @@ def last_states(model, batches, changed=None):
     return states
 
 
+@pytest.mark.parametrize("kernel", [None, "tiled"])
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("objective", ["plm", "clm", "mlm"])
 @settings(max_examples=3)
 @given(seed=st.integers(0, 1000))
-def test_no_target_sees_its_own_token_or_a_later_one_across_windows_and_each_sees_the_earlier(objective, recipe, seed):
+def test_no_target_sees_its_own_token_or_a_later_one_across_windows_and_each_sees_the_earlier(
+    objective, recipe, kernel, seed
+):
     model = random_model(objective, ALPHABET)
+    model.network.kernel = kernel
     windows = windows_for(model, seed=seed, **recipe)
     batches = [windows.lesson(step, range(2)).batch for step in range(3)]
     states = last_states(model, batches)

@@ -112,7 +112,7 @@ class Attention(nn.Module):
     def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
         query_BNQH = self.queries(x_BQD)
         operands = [query_BNQH, *(part for part in seen if part is not None), *self._learned()]
-        if kernel is None and native.can_take(*operands, with_gradients=True):
+        if kernel is None and native.can_attend(operands, sight):
             result_BNQH = native.attend(operands, sight, rate)
         else:
             attend = KERNELS[kernel or ("tiled" if x_BQD.is_cpu else "fused")]

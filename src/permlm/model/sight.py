@@ -42,7 +42,7 @@ class Tile:
 class Sight:
     def __init__(self, queries: Places, keys: Places, reach: int, n_heads: int, n_content: int) -> None:
         """The first `n_content` queries are the content stream's, and the rest the query stream's."""
-        self.queries, self.keys = queries, keys
+        self._places = queries, keys
         self.reach, self.n_heads, self.n_content = reach, n_heads, n_content
         self.visible_BQK = visible(queries, keys)
         sees_any_BQ1 = (keys.ranks.amin(1, keepdim=True) <= queries.ranks)[..., None]
@@ -55,6 +55,19 @@ class Sight:
             self.other_segment_BQK = queries.segments[:, :, None] != keys.segments[:, None, :]
         self._tiles: list[Tile] | None = None
         self._whole: Tile | None = None
+        self._columns: list[Tensor | None] | None = None
+
+    def columns(self) -> list[Tensor | None]:
+        """The ranks, positions and segments of the queries, then of the keys. They are copies, so that a backward pass
+        still finds them if the caller has refilled the batch."""
+        if self._columns is None:
+            rows = len(self.visible_BQK)
+            self._columns = [
+                None if x is None else x.expand(rows, len(places)).clone(memory_format=torch.contiguous_format)
+                for places in self._places
+                for x in (places.ranks, places.positions, places.segments)
+            ]
+        return self._columns
 
     def whole(self, dtype: torch.dtype) -> Tile:
         """All as one tile. Unlike `tiles` it reads no value, so a GPU is never waited for."""

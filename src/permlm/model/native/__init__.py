@@ -1,10 +1,11 @@
 """Compiled float32 kernels for CPUs.
 
-They are built at installation where that is possible, and PyTorch does their work wherever `can_take` says no.
+They are built at installation where that is possible, and PyTorch does their work wherever `can_take` or
+`can_attend` says no.
 """
 
-from permlm.model.native.attention import attend
+from permlm.model.native.attention import attend, can_attend
 from permlm.model.native.layers import linear, norm_of_sum
 from permlm.model.native.library import can_take
 
-__all__ = ["attend", "can_take", "linear", "norm_of_sum"]
+__all__ = ["attend", "can_attend", "can_take", "linear", "norm_of_sum"]

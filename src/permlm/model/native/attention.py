@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from permlm.model.native.library import Struct, call, exactly, with_unit_step
-from permlm.model.ranks import Places
+from permlm.model.native.library import Struct, call, can_take, exactly, is_plain, with_unit_step
 from permlm.model.sight import Sight
+
+
+def can_attend(operands: Sequence[Tensor], sight: Sight) -> bool:
+    return (
+        can_take(*operands, with_gradients=True)
+        and len(sight.visible_BQK) == len(operands[0])
+        and all(column is None or is_plain(column, torch.int64) for column in sight.columns())
+    )
 
 
 def attend(operands: Sequence[Tensor], sight: Sight, rate: float) -> Tensor:
@@ -31,14 +38,10 @@ def _describe(operands: Sequence[Tensor], sight: Sight, rate: float, seed: int) 
         learned = [*(exactly(bias, heads, width) for bias in biases), exactly(segment_keys, 2, heads, width)]
     strided = [with_unit_step(x) for x in strided]
     strides = [stride for x in strided for stride in x.stride()[:3]] + ([] if relative else [0, 0, 0])
-    places = _columns(sight.queries, rows, n_queries) + _columns(sight.keys, rows, n_keys)
+    lengths = [n_queries] * 3 + [n_keys] * 3
+    places = [exactly(column, rows, length) for column, length in zip(sight.columns(), lengths, strict=True)]
     sizes = [rows, heads, n_queries, n_keys, width, sight.reach]
     return Struct([*strided, *learned, *places], [*strides, *sizes, seed], [rate])
-
-
-def _columns(places: Places, *shape: int) -> list[Tensor | None]:
-    columns = places.ranks, places.positions, places.segments
-    return [None if column is None else column.long().expand(shape).contiguous() for column in columns]
 
 
 def _new_heads(like_BNTH: Tensor, rows: int) -> Tensor:

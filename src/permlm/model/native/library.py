@@ -34,13 +34,13 @@ def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
         return False
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
         return False
-    return all(map(_is_plain, tensors))
+    return all(map(is_plain, tensors))
 
 
-def _is_plain(x: Tensor | None) -> bool:
+def is_plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> bool:
     return x is None or (
         type(x) in (Tensor, nn.Parameter)
-        and (x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided and x.numel() > 0)
+        and (x.is_cpu and x.dtype == dtype and x.layout == torch.strided and x.numel() > 0)
         and torch.func.debug_unwrap(x, recurse=False) is x
         and forward_ad.unpack_dual(x).tangent is None
     )
