@@ -254,7 +254,7 @@ def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, chan
 
 
 @NATIVE
-@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.int, lambda x: x / 100, lambda x: x[:1].clone()])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.int, lambda x: x / 100])
 def test_ranks_may_come_in_any_form_and_be_refilled_before_the_backward_pass(form):
     network, tokens, results = random_network(), torch.randint(20, (2, 20)), []
     for network.kernel in (None, "plain"):

@@ -71,6 +71,15 @@ def test_a_row_does_not_depend_on_its_batch_or_its_padding(positions, seed, left
         memory, own_memory = together.memory, alone.memory
 
 
+@pytest.mark.parametrize("kernel", [None, "tiled", "fused"])
+def test_one_row_of_ranks_positions_and_segments_stands_for_all(kernel):
+    network, batch = random_network(), random_batch(0)
+    network.kernel = kernel
+    shared = {"ranks": batch.ranks[:1], "positions": 2 * torch.arange(11)[None], "segments": batch.segments[:1]}
+    repeated = {name: row.repeat(3, 1) for name, row in shared.items()}
+    close(network(Batch(batch.tokens, **shared)).content, network(Batch(batch.tokens, **repeated)).content)
+
+
 def test_a_reset_row_has_no_memory_and_the_others_keep_theirs():
     network, batch = random_network(), random_batch(0)
     memory = network(random_batch(1), Memory.empty(network.config, 3, 8)).memory

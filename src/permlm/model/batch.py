@@ -51,7 +51,10 @@ class Batch:
         ranks_BT = torch.zeros_like(self.tokens) if self.ranks is None else self.ranks
         if self.real is not None:
             ranks_BT = ranks_BT.masked_fill(~self.real, HIDDEN)
-        return Places(ranks_BT, self.directed(self.text_positions()), self.segments)
+        # One row of ranks, positions or segments may stand for all.
+        segments_BT = None if self.segments is None else self.segments.expand_as(self.tokens)
+        positions_BT = self.directed(self.text_positions()).expand_as(self.tokens)
+        return Places(ranks_BT.expand_as(self.tokens), positions_BT, segments_BT)
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

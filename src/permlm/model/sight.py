@@ -61,9 +61,8 @@ class Sight:
         """The ranks, positions and segments of the queries, then of the keys. They are copies, so that a backward pass
         still finds them if the caller has refilled the batch."""
         if self._columns is None:
-            rows = len(self.visible_BQK)
             self._columns = [
-                None if x is None else x.expand(rows, len(places)).clone(memory_format=torch.contiguous_format)
+                None if x is None else x.clone(memory_format=torch.contiguous_format)
                 for places in self._places
                 for x in (places.ranks, places.positions, places.segments)
             ]

@@ -11,11 +11,7 @@ from permlm.model.sight import Sight
 
 
 def can_attend(operands: Sequence[Tensor], sight: Sight) -> bool:
-    return (
-        can_take(*operands, with_gradients=True)
-        and len(sight.visible_BQK) == len(operands[0])
-        and all(column is None or is_plain(column, torch.int64) for column in sight.columns())
-    )
+    return can_take(*operands, with_gradients=True) and all(is_plain(x, torch.int64) for x in sight.columns())
 
 
 def attend(operands: Sequence[Tensor], sight: Sight, rate: float) -> Tensor:
