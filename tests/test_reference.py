@@ -89,7 +89,7 @@ def check_case(name, source, kernel):
             close(network.logits(query)[counted], step["logits"][counted])
             loss = network.loss(query, torch.tensor(step["labels"]).long(), counted) / counted.sum()
             close(loss, step["loss"])
-            if loss.requires_grad and any(key.startswith("grad/") for key in step):
+            if torch.is_grad_enabled() and any(key.startswith("grad/") for key in step):
                 network.zero_grad()
                 loss.backward()
                 for ours, weight in network.named_parameters(prefix="network"):

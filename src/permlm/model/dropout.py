@@ -8,9 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def draw_seed() -> int:
+    """For another generator, so that `torch.manual_seed` governs that one too."""
+    return int(torch.randint(2**62, ()))
+
+
 def draw_kept(shape: torch.Size, rate: float) -> Tensor:
     """A CPU mask of bytes: 0 with probability `rate`, else 1. `torch.manual_seed` governs it."""
-    count, bits = shape.numel(), np.random.SFC64(int(torch.randint(2**62, ())))
+    count, bits = shape.numel(), np.random.SFC64(draw_seed())
     # A byte has only 256 levels. Rounding the threshold up or down by chance keeps the probability exact.
     threshold = int(256 * rate + bits.random_raw() / 2**64)
     noise = bits.random_raw(count // 8 + 1).view(np.uint8)[:count]

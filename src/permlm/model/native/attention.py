@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from permlm.model.dropout import draw_seed
 from permlm.model.native.library import Struct, call, can_take, exactly, is_plain, with_unit_step
 from permlm.model.sight import Sight
 
@@ -16,7 +17,7 @@ def can_attend(operands: Sequence[Tensor], sight: Sight) -> bool:
 
 def attend(operands: Sequence[Tensor], sight: Sight, rate: float) -> Tensor:
     """`operands` are queries, keys and values; with relative positions also R W_r, u, v, s and the segment keys."""
-    seed = int(torch.randint(2**62, ())) if rate else 0
+    seed = draw_seed() if rate else 0
     if torch.is_grad_enabled():
         return _Attention.apply(sight, rate, seed, *operands)
     return _forward(operands, sight, rate, seed)
