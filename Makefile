@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/model/native/*.[ch])
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/kernels/cpu/native/*.[ch])
 
 .PHONY: demo test lint bench
 

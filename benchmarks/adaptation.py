@@ -8,12 +8,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from permlm.data.corpus import Corpus
 from permlm.formats.loading import load_model
-from permlm.inference.questions import Question, answer
+from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.stream import Stream
 from permlm.settings import CorpusOptions
-from permlm.text.corpus import Corpus
 from permlm.text.store import TokenStore
 from permlm.training.world import World
 
@@ -40,9 +40,9 @@ def main():
                 f"{name:24} {results['loss']:.3f} nats on {results['n_targets']} targets, 1 pass a window", flush=True
             )
 
-        problems = list(held_out(adapted).problems(held_out(adapted).starts))
-        questions = [Question(x.window.tokens, x.targets[x.ranks[x.targets].argsort()]) for x in problems]
-        log_probs = [log_prob for _, _, part in answer(original, enumerate(questions)) for log_prob in part]
+        problems = list(held_out(adapted).instances(held_out(adapted).starts))
+        requests = [ScoringRequest(x.window.tokens, x.targets[x.ranks[x.targets].argsort()]) for x in problems]
+        log_probs = [log_prob for _, _, part in score_requests(original, enumerate(requests)) for log_prob in part]
         loss, passes = -sum(log_probs) / len(log_probs), len(log_probs) / len(problems)
         print(
             f"{'unmasked one at a time':24} {loss:.3f} nats on {len(log_probs)} targets, {passes:.1f} passes a window"

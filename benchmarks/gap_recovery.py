@@ -11,7 +11,6 @@ import torch
 
 import permlm
 from permlm.inference.gaps import Gaps, Template
-from permlm.inference.steps import ordinary_tokens
 
 CONTEXT = 20  # tokens on each side
 
@@ -41,7 +40,7 @@ def independent(lm, text, filling):
         logits = lm.network.logits(states[0])
     gaps, length = Gaps(Template.parse(text), lm.tokenizer), len(filling.targets)
     allowed = torch.from_numpy(np.stack([gaps.allowed(0, step, length) for step in range(length)]))
-    return logits.masked_fill(~(allowed & ordinary_tokens(lm._model)), -torch.inf).argmax(1).tolist()
+    return logits.masked_fill(~(allowed & lm._model.ordinary_tokens()), -torch.inf).argmax(1).tolist()
 
 
 def main():

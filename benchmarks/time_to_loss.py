@@ -21,7 +21,7 @@ import transformers
 from workloads import peer_inputs
 
 import permlm
-from permlm.formats.xlnet import XLNet
+from permlm.formats.families.xlnet import XLNet
 from permlm.model.batch import Batch
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.ranks import ranks_of
@@ -62,10 +62,10 @@ class Contest:
         return lambda step: collator([stream.read(at, SEQ_LEN).tolist() for at in rng.integers(len(stream), size=ROWS)])
 
     def hand_written_collator(self, step):
-        lesson = self.windows.lesson(step, range(ROWS))
-        labels = lesson.answers["labels"].masked_fill(~lesson.answers["counted"], -100)
-        inputs = peer_inputs(lesson.batch)
-        spare = ~lesson.answers["counted"][:, :, None]  # a row with fewer targets
+        batch = self.windows.make_batch(step, range(ROWS))
+        labels = batch.answers["labels"].masked_fill(~batch.answers["counted"], -100)
+        inputs = peer_inputs(batch.inputs)
+        spare = ~batch.answers["counted"][:, :, None]  # a row with fewer targets
         return inputs | {"labels": labels, "target_mapping": inputs["target_mapping"].masked_fill(spare, 0)}
 
     def theirs(self, collate, rate, minutes):

@@ -16,9 +16,8 @@ import torch.nn.functional as F
 import transformers
 
 from permlm.api import LanguageModel
+from permlm.formats.families.xlnet import XLNet
 from permlm.formats.loading import load_tokenizer
-from permlm.formats.model import Model, Pretraining
-from permlm.formats.xlnet import XLNet
 from permlm.model.batch import Batch
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.heads import HeadConfig, make_head
@@ -28,14 +27,15 @@ from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.stream import Stream
 from permlm.pretraining.windows import Windows
+from permlm.runtime.devices import find_device
+from permlm.runtime.model import Model, Pretraining
 from permlm.settings import LoadOptions, VocabularyOptions
 from permlm.tasks.classify import Classify
-from permlm.tasks.job import FinetuningJob
-from permlm.tasks.tabular import TableExample
+from permlm.tasks.common.job import FinetuningJob
+from permlm.tasks.common.tabular import TableExample
 from permlm.text.vocabulary import learn_tokenizer
-from permlm.training.devices import place
-from permlm.training.learner import Learner
 from permlm.training.plan import Plan
+from permlm.training.updater import Updater
 from permlm.training.world import World
 
 ALPHABET = [chr(0x4E00 + index) for index in range(4000)]  # one token each, so that lengths are exact
@@ -59,8 +59,10 @@ class Setting:
 
 def models(setting, size, vocab_size=32_000, kind=transformers.XLNetLMHeadModel, **theirs):
     config = NetworkConfig(vocab_size, **SIZES[size], dropout=0.1, lm_head=kind is transformers.XLNetLMHeadModel)
-    tokenizer = learn_tokenizer(ALPHABET, VocabularyOptions(characters=True))
-    model = place(Model(Network(config).eval(), tokenizer, Pretraining()), setting.options)
+    tokenizer, options = learn_tokenizer(ALPHABET, VocabularyOptions(characters=True)), setting.options
+    model = Model(Network(config).eval(), tokenizer, Pretraining()).place(
+        find_device(options.device), options.precision
+    )
     settings = transformers.XLNetConfig(vocab_size=vocab_size, **XLNet().write_config(config, None), **theirs)
     return model, kind(settings).to(model.network.device).eval()
 
@@ -78,9 +80,9 @@ def forward_flops(config, n_tokens, n_targets=0, n_keys=None, n_remembered=0):
     return 2 * width * (n_queries * each_query + keys_and_values + n_targets * config.vocab_size)
 
 
-def learner_of(job, rows):
+def updater_of(job, rows):
     plan = Plan(batch_size=rows, optimizer="adamw", lr=1e-5, warmup=0, cooldown=1, weight_decay=0.01, steps=1)
-    return Learner(job.train(), plan, World())
+    return Updater(job.train(), plan, World())
 
 
 def peer_inputs(batch):
@@ -108,12 +110,12 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
     stream, device = Stream(np.array(model.tokenizer.encode(text_of(100_000)))), model.network.device
     windows = Windows(stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0)
     job = PretrainingJob(model, windows, HeldOut(model, stream, seq_len))
-    learner, steps = learner_of(job, rows), itertools.cycle(range(1, 64))
-    learner.memory = replace(learner.memory, real=torch.ones_like(learner.memory.real))  # full from the start
+    updater, steps = updater_of(job, rows), itertools.cycle(range(1, 64))
+    updater.memory = replace(updater.memory, real=torch.ones_like(updater.memory.real))  # full from the start
 
-    lesson, update = windows.lesson(1, range(rows)).to(device), peer_update(peer)
-    batch, mems = lesson.batch, [torch.zeros(mem_len, rows, peer.config.d_model, device=device)] * peer.config.n_layer
-    inputs = peer_inputs(batch) | {"token_type_ids": batch.segments, "labels": lesson.answers["labels"]}
+    batch, update = windows.make_batch(1, range(rows)).to(device), peer_update(peer)
+    ours, mems = batch.inputs, [torch.zeros(mem_len, rows, peer.config.d_model, device=device)] * peer.config.n_layer
+    inputs = peer_inputs(ours) | {"token_type_ids": ours.segments, "labels": batch.answers["labels"]}
 
     @model.autocast()
     def their_loss():
@@ -122,8 +124,8 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
         return output.loss
 
     flops = 3 * rows * forward_flops(model.network.config, seq_len, recipe.n_targets, n_remembered=mem_len)
-    forwards = model.autocast()(lambda: job(lesson, learner.memory)), their_loss
-    return Work(lambda: learner.learn(next(steps), 1.0), lambda: update(their_loss()), flops, forwards, learner.close)
+    forwards = model.autocast()(lambda: job(batch, updater.memory)), their_loss
+    return Work(lambda: updater.update(next(steps), 1.0), lambda: update(their_loss()), flops, forwards, updater.close)
 
 
 def sentence_lengths(setting):
@@ -138,25 +140,26 @@ def finetuning(setting, sort_theirs, rows=32):
     """One epoch over a random sample of the sentences. Each side makes its own batches of them."""
     model, peer = models(setting, "base", kind=transformers.XLNetForSequenceClassification)
     config, device = model.network.config, model.network.device
-    model.head = make_head(config, HeadConfig("classify", ["0", "1"])).to(device)
+    model.head = make_head(config, HeadConfig("classify", "sequence", ["0", "1"]))
+    model.place(device, setting.options.precision)
     rng, task = np.random.default_rng(0), Classify(model)
     lengths = rng.choice(sentence_lengths(setting), rows * FINETUNING_STEPS, replace=False)
     items = task.training_items([TableExample(texts=(text_of(n, n),), label=str(n % 2)) for n in lengths])
-    learner, update = learner_of(FinetuningJob(task, items, [], rows, seed=0), rows), peer_update(peer)
+    updater, update = updater_of(FinetuningJob(task, items, [], rows, seed=0), rows), peer_update(peer)
 
     ordered, batches = sorted(items, key=lambda item: item.n_tokens) if sort_theirs else items, []
     for start in range(0, len(items), rows):
-        lesson = task.lesson(ordered[start : start + rows]).to(device)
-        tokens, real, segments = (x.flip(1) for x in (lesson.batch.tokens, lesson.batch.real, lesson.batch.segments))
+        batch = task.make_batch(ordered[start : start + rows]).to(device)
+        tokens, real, segments = (x.flip(1) for x in (batch.inputs.tokens, batch.inputs.real, batch.inputs.segments))
         inputs = {"input_ids": tokens, "attention_mask": real.float(), "token_type_ids": segments}  # padded on the left
-        batches.append(inputs | {"labels": lesson.answers["targets"].long()})
+        batches.append(inputs | {"labels": batch.answers["targets"].long()})
 
     their_loss = model.autocast()(lambda inputs: peer(**inputs, use_mems=False).loss)
     return Work(
-        lambda: [learner.learn(step, 1.0) for step in range(FINETUNING_STEPS)],
+        lambda: [updater.update(step, 1.0) for step in range(FINETUNING_STEPS)],
         lambda: [update(their_loss(inputs)) for inputs in batches],
         3 * sum(forward_flops(config, item.n_tokens) for item in items),
-        close=learner.close,
+        close=updater.close,
     )
 
 

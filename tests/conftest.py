@@ -2,15 +2,23 @@ import os
 
 import pytest
 import torch
-from helpers import FACTS, prose
-from hypothesis import settings
+from helpers import FACTS, KERNEL_NAMES, prose
+from hypothesis import HealthCheck, settings
 
 import permlm
+from permlm.kernels.cpu.native import library
+from permlm.runtime import devices
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
-from permlm.training import devices
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -32,6 +40,29 @@ def run(tmp_path_factory, corpus):
     tokenizer.with_terms(["The", *(word for fact in FACTS for word in fact)]).save(folder.with_name("tokenizer"))
     permlm.pretrain(corpus, folder, tokenizer=folder.with_name("tokenizer"), steps=60, batch_size=16, seq_len=16)
     return folder
+
+
+@pytest.fixture(scope="module")
+def compiled_kernels():
+    """Whatever the processor's default is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERMLM_NATIVE", "1")
+        patch.setattr(library, "LIBRARY", library.load())
+        if library.LIBRARY is None:
+            pytest.skip("the compiled kernels were not built, or this processor has no AVX2")
+        yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=KERNEL_NAMES)
+def kernel(request):
+    """Each name that `with_kernel` takes. The compiled kernels are on for "compiled" alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERMLM_NATIVE", "1" if request.param == "compiled" else "0")
+        patch.setattr(library, "LIBRARY", library.load())
+        if request.param == "compiled" and library.LIBRARY is None:
+            pytest.skip("the compiled kernels were not built, or this processor has no AVX2")
+        yield request.param
 
 
 @pytest.fixture

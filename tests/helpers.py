@@ -7,13 +7,18 @@ import pytest
 import torch
 
 from permlm.api import LanguageModel
-from permlm.formats.model import Model, Pretraining
-from permlm.model.config import NetworkConfig
+from permlm.formats.families import FAMILIES
+from permlm.kernels import apply_kernels, attention, remove_kernels
+from permlm.kernels.overrides import override
+from permlm.model.batch import Batch
 from permlm.model.network import Network
+from permlm.model.ranks import ranks_of
+from permlm.runtime.model import Model, Pretraining
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
 
 REFERENCE = Path(__file__).parent / "reference"
+KERNEL_NAMES = ["plain", "tiled", "fused", "compiled"]
 QUICK = {"steps": 2, "batch_size": 4, "seq_len": 16, "vocab_size": 120}
 FACTS = [("cat", "drinks", "milk"), ("dog", "chases", "sticks"), ("owl", "hunts", "mice"), ("café", "serves", "crêpes")]
 CHINESE = ["北京欢迎你。", "今天天气很好，我们去公园。", "上海是一个大城市。", "他喜欢喝茶，也喜欢看书。"]
@@ -28,11 +33,22 @@ def prose(n_documents, seed=0):
     return "\n\n".join(f"{line()}\n{line()}" for _ in range(n_documents)) + "\n"
 
 
-def random_network(vocab_size=20, seed=0, **changes):
+def with_kernel(network, name):
+    """No fast form at all, or all of them with this attention. The fixture `kernel` gives each name."""
+    remove_kernels(network)
+    if name != "plain":
+        apply_kernels(network)
+        for layer in network.layers:
+            override(layer.attention, "attend", getattr(attention, name))
+    return network
+
+
+def random_network(vocab_size=20, seed=0, positions="relative", **changes):
     """Weights large enough that every term matters. Heads × head width differs from the width on purpose."""
     torch.manual_seed(seed)
     sizes = {"n_layers": 2, "width": 16, "n_heads": 3, "head_width": 4, "ff_width": 24, "max_positions": 64}
-    network = Network(NetworkConfig(vocab_size, **sizes | changes)).eval()
+    family = FAMILIES[changes.pop("family", "xlnet" if positions == "relative" else "bert")]
+    apply_kernels(network := Network(family.config(vocab_size=vocab_size, **sizes | changes)).eval())
     for name, weight in network.named_parameters():
         weight.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.3)
     return network
@@ -77,3 +93,17 @@ def public_data(name):
     if "PERMLM_TEST_DATA" not in os.environ or not path.exists():
         pytest.skip(f"PERMLM_TEST_DATA does not name a folder with {name}")
     return path
+
+
+def random_batch(seed, rows=3, length=11, n_targets=4, **extra):
+    torch.manual_seed(seed)
+    targets = torch.stack([torch.randperm(length)[:n_targets] for _ in range(rows)])
+    ranks = torch.stack([torch.from_numpy(ranks_of(length, order.tolist())) for order in targets])
+    return Batch(torch.randint(20, (rows, length)), ranks, targets, segments=torch.randint(2, (rows, length)), **extra)
+
+
+def gradients(network, batch, memory):
+    network.zero_grad()
+    output = network(batch, memory)
+    network.loss(output.query, batch.tokens.gather(1, batch.targets), torch.ones_like(batch.targets).bool()).backward()
+    return [output.query, *(weight.grad for weight in network.parameters() if weight.grad is not None)]

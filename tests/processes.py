@@ -67,7 +67,7 @@ def _forked(arguments, environment, log):
 
 def _arm(moment, number):
     from permlm.training import checkpoints
-    from permlm.training.learner import Learner
+    from permlm.training.updater import Updater
 
     def die():
         marker = os.environ.get("KILL_ONCE")
@@ -75,19 +75,19 @@ def _arm(moment, number):
             marker and Path(marker).touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    learn, write_json = Learner.learn, checkpoints.write_json
+    update, write_json = Updater.update, checkpoints.write_json
 
-    def learn_or_die(self, step, rate_factor):
+    def update_or_die(self, step, rate_factor):
         if (moment, number) == ("step", step) and self.world.rank == self.world.size - 1:
             die()
-        return learn(self, step, rate_factor)
+        return update(self, step, rate_factor)
 
     def write_or_die(path, content):
         if (moment, number) == ("save", content["counters"]["step"]):
             die()
         write_json(path, content)
 
-    Learner.learn, checkpoints.write_json = learn_or_die, write_or_die
+    Updater.update, checkpoints.write_json = update_or_die, write_or_die
 
 
 def _run(arguments):

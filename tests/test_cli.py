@@ -48,12 +48,10 @@ def test_json_lines_keep_their_fields_and_may_give_a_context(tmp_path, run, cli,
     assert json_rows(cli("score", run, "-", "--json", "--per-token")[1]) == rows
 
 
-def test_score_reads_only_a_little_ahead(run):
-    from permlm.inference.score import Scorer
-
-    texts = iter([("The cat", "")] * 100_000)
-    next(Scorer(permlm.load(run)._model)(texts))
-    assert len(list(texts)) > 99_000
+def test_score_reads_only_a_little_ahead(run, pipe):
+    pipe(b"The cat\n" * 1_000_000)
+    rows = permlm.load(run).score_file("-")
+    assert next(rows).text == "The cat" and sys.stdin.buffer.tell() < 200_000
 
 
 def test_fill_rows_can_be_checked_with_log_probs(run, cli, pipe):

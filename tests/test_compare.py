@@ -11,16 +11,16 @@ from helpers import FACTS, close, joint, json_rows, prose, random_lm
 
 from permlm.pretraining.stream import Stream
 from permlm.settings import CompareOptions
-from permlm.studies.compare import ground
+from permlm.studies.compare import evaluation
 from permlm.studies.compare.variants import recipe_of, variants_of
-from permlm.training.learner import Learner
+from permlm.training.updater import Updater
 
 SMALL = ["--seq-len", 16, "--batch-size", 4, "--vocab-size", 60, "--json"]
 
 
 @pytest.fixture(autouse=True)
 def few_problems(monkeypatch):
-    monkeypatch.setattr(ground, "_TARGETS", 24)
+    monkeypatch.setattr(evaluation, "_TARGETS", 24)
 
 
 class Page(HTMLParser):
@@ -41,7 +41,7 @@ class Page(HTMLParser):
 def test_each_measure_is_the_mean_of_log_probs_on_the_same_targets(objective):
     lm = random_lm(objective)
     ids = lm.tokenizer.encode("abcdeedcbaab")
-    found = ground.Ground(Stream(np.array(ids)), lm.tokenizer, seq_len=14).measure(lm._model)
+    found = evaluation.SharedEvaluation(Stream(np.array(ids)), lm.tokenizer, seq_len=14).measure(lm._model)
     expected = {"left_to_right": joint(lm, ids, [9, 10, 11])}
     if objective == "clm":
         expected |= {"one_gap_left_only": joint(lm, ids[:7], [6]), "joint_gap_left_only": joint(lm, ids[:8], [5, 6, 7])}
@@ -57,7 +57,7 @@ def test_each_measure_is_the_mean_of_log_probs_on_the_same_targets(objective):
 def test_the_targets_are_whole_words():
     tokenizer = random_lm(alphabet="abcde ").tokenizer
     stream = Stream(np.array(tokenizer.encode("abcde a abc ab abcd " * 20)))
-    for starts, targets in ground.Ground(stream, tokenizer, seq_len=14).problems.values():
+    for starts, targets in evaluation.SharedEvaluation(stream, tokenizer, seq_len=14).problems.values():
         assert len(starts) > 5
         for start in starts:
             text = tokenizer.decode(stream.read(start + targets.start - 1, len(targets) + 2))
@@ -67,7 +67,7 @@ def test_the_targets_are_whole_words():
 def test_an_interrupted_comparison_resumes_to_the_same_figures_and_reports_them(tmp_path, cli, monkeypatch):
     (corpus := tmp_path / "a&b's text.txt").write_text(prose(60), encoding="utf-8")
     arguments = ["compare", corpus, *SMALL, "--steps", 4, "--save-every", 2, "--seeds", 2, "--out"]
-    whole, learn, steps = json_rows(cli(*arguments, tmp_path / "whole")[1]), Learner.learn, []
+    whole, learn, steps = json_rows(cli(*arguments, tmp_path / "whole")[1]), Updater.update, []
 
     def counted(self, step, rate_factor):
         steps.append(step)
@@ -75,7 +75,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_figures_and_reports_them(
             raise KeyboardInterrupt
         return learn(self, step, rate_factor)
 
-    monkeypatch.setattr(Learner, "learn", counted)
+    monkeypatch.setattr(Updater, "update", counted)
     assert cli(*arguments, tmp_path / "broken")[0] == 130
     resumed = json_rows(cli(*arguments, tmp_path / "broken")[1])
     assert len(steps) == 6 * 4 + 1

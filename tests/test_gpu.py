@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import close, random_network
-from test_network import gradients, random_batch
+from helpers import close, gradients, random_batch, random_network
 
 import permlm
 from permlm import Memory
-from permlm.training.learner import Learner
+from permlm.kernels import apply_kernels, remove_kernels
+from permlm.training.updater import Updater
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -29,16 +29,16 @@ def test_fused_attention_matches_the_plain_one_on_a_cpu_with_gradients(changes):
     if network.config.relative:
         batch = replace(batch, backwards=torch.tensor([False, False, True]))
         memory = Memory(torch.randn(2, 3, 5, 16), torch.arange(5) >= torch.tensor([[0], [5], [2]]))
-    network.kernel = "plain"
+    remove_kernels(network)
     plain = [tensor.clone() for tensor in gradients(network, batch, memory)]
-    network.cuda().kernel = None
+    apply_kernels(network.cuda())
     fused = gradients(network, batch.to("cuda"), memory and Memory(memory.states.cuda(), memory.real.cuda()))
     for pair in zip(plain, fused, strict=True):
         close(*pair, 5e-4)
 
 
 def test_a_step_waits_for_the_gpu_only_to_check_its_loss_and_gradient(tmp_path, corpus, monkeypatch):
-    waits, learn = [], Learner.learn
+    waits, learn = [], Updater.update
 
     def watched(self, step, rate_factor):
         torch.cuda.set_sync_debug_mode("warn")
@@ -50,6 +50,6 @@ def test_a_step_waits_for_the_gpu_only_to_check_its_loss_and_gradient(tmp_path, 
         waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
         return update
 
-    monkeypatch.setattr(Learner, "learn", watched)
+    monkeypatch.setattr(Updater, "update", watched)
     permlm.pretrain(corpus, tmp_path / "run", **OPTIONS, recipe="paper", precision="bf16", micro_batch=3)
     assert set(waits[1:]) == {1}

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import permlm
 from permlm import PermlmError
 from permlm.api import LanguageModel
-from permlm.inference.questions import by_length
 from permlm.inference.sampling import Sampling
-from permlm.inference.steps import Canvas, begin
+from permlm.model.decoding import DecodeState
+from permlm.runtime.batching import by_length
 
 SCHEMES = pytest.mark.parametrize("positions", ["relative", "absolute"])
 OBJECTIVES = pytest.mark.parametrize("objective", ["plm", "mlm", "clm"])
@@ -33,18 +33,18 @@ def token_scores(lm, text, *arguments, **options):
 @given(seed=st.integers(0, 10**6))
 def test_cached_steps_agree_with_one_uncached_pass_in_any_order(objective, positions, seed):
     model, rng = random_model(objective, positions=positions), random.Random(seed)
-    rows, canvases = [[rng.randrange(9, 14) for _ in range(length)] for length in (9, 5, 7)], []
+    rows, states = [[rng.randrange(9, 14) for _ in range(length)] for length in (9, 5, 7)], []
     for ids in rows:
         order = range(len(ids) - 5, len(ids)) if objective == "clm" else rng.sample(range(len(ids)), 5)
         known = [index for index in range(len(ids)) if index not in order]
-        canvases.append(Canvas([ids[index] for index in known], known, [0] * len(known), order))
-    plain = torch.stack([LanguageModel(model).log_probs(ids, x.targets) for ids, x in zip(rows, canvases, strict=True)])
+        states.append(DecodeState([ids[index] for index in known], known, [0] * len(known), order))
+    plain = torch.stack([LanguageModel(model).log_probs(ids, x.targets) for ids, x in zip(rows, states, strict=True)])
     with model.evaluating():
-        steps = begin(model, canvases)
+        decoder = model.decoder(states)
         for step in range(4):
-            close(steps.log_probs, plain[:, step], 1e-4)
-            steps.advance(torch.tensor([ids[x.targets[step]] for ids, x in zip(rows, canvases, strict=True)]))
-        close(steps.log_probs, plain[:, 4], 1e-4)
+            close(model.log_probs(decoder.states_BD), plain[:, step], 1e-4)
+            decoder.advance(torch.tensor([ids[x.targets[step]] for ids, x in zip(rows, states, strict=True)]))
+        close(model.log_probs(decoder.states_BD), plain[:, 4], 1e-4)
 
 
 @SCHEMES

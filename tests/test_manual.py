@@ -9,7 +9,7 @@ import pytest
 from helpers import REFERENCE, prose
 
 from permlm.cli.main import build_app
-from permlm.studies.compare import ground
+from permlm.studies.compare import evaluation
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])}
@@ -31,7 +31,7 @@ def commands(page):
 @pytest.fixture
 def files(tmp_path, monkeypatch, corpus):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ground, "_TARGETS", 12)
+    monkeypatch.setattr(evaluation, "_TARGETS", 12)
     Path("texts").mkdir()
     shutil.copy(corpus, "texts")
     for name in ("valid.txt", "sentences.txt"):

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 
-from permlm.tasks.chunks import chunks_of, tags_of
-from permlm.tasks.metrics import class_metrics, pearson, spearman
-from permlm.tasks.squad import score_answer
+from permlm.tasks.common.chunks import chunks_of, tags_of
+from permlm.tasks.common.metrics import class_metrics, pearson, spearman
+from permlm.tasks.common.squad import score_answer
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abd")), min_size=1))

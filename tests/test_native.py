@@ -1,4 +1,4 @@
-"""The compiled kernels against PyTorch in float64, and the places where they have to stand aside."""
+"""The compiled kernels against PyTorch in float64, and the index where they have to stand aside."""
 
 import copy
 import platform
@@ -10,33 +10,23 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import close, random_network
+from helpers import close, random_network, with_kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from permlm import Batch, Memory
-from permlm.model import native
-from permlm.model.cache import LayerCache
-from permlm.model.dense import ACTIVATIONS, Dense
-from permlm.model.native import library
-from permlm.model.ranks import HIDDEN, Places
-from permlm.model.sight import Sight
+from permlm.kernels import apply_kernels
+from permlm.kernels.cpu import native
+from permlm.kernels.cpu.native import library
+from permlm.model.attention import AttentionLayout
+from permlm.model.cache import KeyValues
+from permlm.model.layer import ACTIVATIONS
+from permlm.model.ranks import HIDDEN, TokenIndex
 
-
-@pytest.fixture(scope="module")
-def loaded():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PERMLM_NATIVE", "1")
-        patch.setattr(library, "LIBRARY", library.load())
-        if library.LIBRARY is None:
-            pytest.skip("the compiled kernels were not built, or this processor has no AVX2")
-        yield
-    torch.set_num_threads(1)
-
-
-NATIVE = pytest.mark.usefixtures("loaded")
+NATIVE = pytest.mark.usefixtures("compiled_kernels")
 SEED, THREADS = st.integers(0, 10**6), st.sampled_from([1, 2, 3])
 
 
@@ -46,7 +36,7 @@ def test_installation_builds_the_kernels_where_it_can():
         "gcc" in compiler and shutil.which(compiler)
     ):
         pytest.skip("needs GCC on x86-64 Linux")
-    assert find_spec("permlm.model.native._kernels"), "`pip install -v` shows why they did not compile"
+    assert find_spec("permlm.kernels.cpu.native._kernels"), "`pip install -v` shows why they did not compile"
 
 
 @NATIVE
@@ -106,12 +96,19 @@ def test_linear_refuses_shapes_that_do_not_fit():
 def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, rows, width):
     sizes = torch.linspace(1, 0.5, rows)[:, None]
     for weight in (torch.linspace(-12, 12, width), torch.logspace(-40, 38, width), -torch.logspace(-40, 38, width)):
-        result, exact = native.linear(sizes, weight[:, None], None, name), ACTIVATIONS[name]((sizes * weight).double())
+        result, exact = (
+            native.linear(sizes, weight[:, None], None, name),
+            ACTIVATIONS[name]()((sizes * weight).double()),
+        )
         torch.testing.assert_close(result.double(), exact, atol=4e-7, rtol=2e-7)
     assert native.linear(sizes * torch.nan, torch.ones(width, 1), None, name).isnan().all()
 
 
-def random_places(rows, length, ranks, positions, with_segments):
+def attended(attention, layout, x, key, value, distance_key=None):
+    return attention.attend(attention.heads(attention.query(x)), KeyValues(distance_key, key, value), layout)[0]
+
+
+def random_index(rows, length, ranks, positions, with_segments):
     ranks = {
         "equal": torch.zeros(rows, length).long(),
         "rising": torch.arange(length).expand(rows, -1),
@@ -122,7 +119,7 @@ def random_places(rows, length, ranks, positions, with_segments):
         "reversed": -torch.arange(length).expand(rows, -1),
         "random": torch.randint(-50, 50, (rows, length)),
     }[positions]
-    return Places(ranks, positions, torch.randint(3, (rows, length)) if with_segments else None)
+    return TokenIndex(ranks, positions, torch.randint(3, (rows, length)) if with_segments else None)
 
 
 @NATIVE
@@ -131,7 +128,7 @@ def random_places(rows, length, ranks, positions, with_segments):
     n_queries=st.integers(1, 50) | st.integers(125, 150),
     n_keys=st.integers(1, 70),
     width=st.sampled_from([1, 4, 7, 18, 64]),
-    reach=st.sampled_from([None, 0, 3, 20, 200]),
+    max_distance=st.sampled_from([None, 0, 3, 20, 200]),
     ranks=st.sampled_from(["equal", "rising", "random"]),
     positions=st.sampled_from(["in a row", "reversed", "random"]),
     with_segments=st.booleans(),
@@ -139,20 +136,21 @@ def random_places(rows, length, ranks, positions, with_segments):
     threads=THREADS,
 )
 def test_attention_matches_the_plain_one_with_gradients(
-    n_queries, n_keys, width, reach, ranks, positions, with_segments, seed, threads
+    n_queries, n_keys, width, max_distance, ranks, positions, with_segments, seed, threads
 ):
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
-    scheme = "absolute" if reach is None else "relative"
-    attention = random_network(seed=seed, head_width=width, positions=scheme).layers[0].attention
-    queries, keys = (random_places(2, n, ranks, positions, with_segments) for n in (n_queries, n_keys))
-    sight = Sight(queries.strictly_earlier() if seed % 2 else queries, keys, reach or 0, 3, n_queries)
-    distance_key = None if reach is None else torch.randn(3, 2 * reach + 5, width)[:, 2:-2]
+    scheme = "absolute" if max_distance is None else "relative"
+    network = random_network(seed=seed, head_width=width, positions=scheme)
+    queries, keys = (random_index(2, n, ranks, positions, with_segments) for n in (n_queries, n_keys))
+    layout = AttentionLayout(queries.strictly_earlier() if seed % 2 else queries, keys, max_distance or 0, n_queries)
+    distance_key = None if max_distance is None else torch.randn(3, 2 * max_distance + 5, width)[:, 2:-2]
     seen = [torch.randn(2, n_keys, 3, width).transpose(1, 2), torch.randn(2, 3, width, n_keys).mT, distance_key]
     x, results = torch.randn(2, n_queries, 16), []
-    for kernel, dtype in ((None, torch.float32), ("plain", torch.float64)):
+    for kernel, dtype in (("compiled", torch.float32), ("plain", torch.float64)):
         inputs = [part.to(dtype).detach().requires_grad_() for part in (x, *seen) if part is not None]
-        result = attention.to(dtype)(inputs[0], LayerCache(*inputs[1:]), sight, kernel, 0.0)
+        attention = with_kernel(network, kernel).layers[0].attention.to(dtype)
+        result = attended(attention, layout, *inputs)
         wrt = [*inputs, *attention.parameters()]
         results.append([result, *torch.autograd.grad(result.sin().sum(), wrt, allow_unused=True)])
     for fast, plain in zip(*results, strict=True):
@@ -163,25 +161,27 @@ def test_attention_matches_the_plain_one_with_gradients(
 
 def kept_by_dropout(rows, heads, n_queries, n_keys, rate, seed):
     """Equal weights on one-hot values show the mask."""
-    sight = Sight(*(random_places(rows, n, "equal", "in a row", False) for n in (n_queries, n_keys)), 0, heads, 0)
+    layout = AttentionLayout(*(random_index(rows, n, "equal", "in a row", False) for n in (n_queries, n_keys)), 0, 0)
     unit = torch.eye(n_keys).expand(rows, heads, -1, -1)
     torch.manual_seed(seed)
-    return native.attend([torch.zeros(rows, heads, n_queries, n_keys), unit, unit], sight, rate) > 0
+    return native.attend([torch.zeros(rows, heads, n_queries, n_keys), unit, unit], layout, rate) > 0
 
 
 @NATIVE
 @pytest.mark.parametrize("ranks", ["equal", "random"])
 def test_attention_with_dropout_matches_the_plain_one_under_the_same_mask(monkeypatch, ranks):
-    attention, kept = random_network().layers[0].attention, kept_by_dropout(2, 3, 37, 29, 0.3, seed=5)
-    monkeypatch.setattr("permlm.model.attention.dropout", lambda weights, rate: weights * kept / (1 - rate))
-    queries, keys = (random_places(2, n, ranks, "in a row", True) for n in (37, 29))
+    network, kept = random_network(dropout=0.3).train(), kept_by_dropout(2, 3, 37, 29, 0.3, seed=5)
+    monkeypatch.setattr(F, "dropout", lambda weights, rate, *_: weights * kept / (1 - rate))
+    queries, keys = (random_index(2, n, ranks, "in a row", True) for n in (37, 29))
     keys = replace(keys, ranks=keys.ranks.index_fill(1, torch.arange(3), 2 * HIDDEN))  # the groups start at key 3
     inputs = [torch.randn(shape).requires_grad_() for shape in [(2, 37, 16), (2, 3, 29, 4), (2, 3, 29, 4), (3, 121, 4)]]
     results = []
-    for kernel in (None, "plain"):
+    for kernel in ("compiled", "plain"):
+        attention = with_kernel(network, kernel).layers[0].attention
         torch.manual_seed(5)
-        result = attention(inputs[0], LayerCache(*inputs[1:]), Sight(queries, keys, 60, 3, 37), kernel, 0.3)
-        results.append([result, *torch.autograd.grad(result.sin().sum(), [*inputs, *attention._learned()])])
+        result = attended(attention, AttentionLayout(queries, keys, 60, 37), *inputs)
+        learned = [*attention.biases.parameters(), attention.segment_keys]
+        results.append([result, *torch.autograd.grad(result.sin().sum(), [*inputs, *learned])])
     for pair in zip(*results, strict=True):
         close(*pair, 5e-5)
 
@@ -197,12 +197,12 @@ def test_dropout_drops_its_share_independently_along_every_axis():
 @NATIVE
 def test_attention_is_precise_takes_huge_scores_and_keeps_nan():
     torch.manual_seed(0)
-    places = random_places(1, 64, "equal", "in a row", False)
-    sight, scores, unit = Sight(places, places, 0, 1, 64), -30 * torch.rand(64, 64), torch.eye(64)[None, None]
+    index = random_index(1, 64, "equal", "in a row", False)
+    layout, scores, unit = AttentionLayout(index, index, 0, 64), -30 * torch.rand(64, 64), torch.eye(64)[None, None]
     scores.fill_diagonal_(0)
 
     def weights(scores):
-        return native.attend([8 * unit, scores.T[None, None], unit], sight, 0.0)[0, 0]
+        return native.attend([8 * unit, scores.T[None, None], unit], layout, 0.0)[0, 0]
 
     torch.testing.assert_close(weights(scores).double(), scores.double().softmax(-1), atol=0, rtol=8e-7)
     close(weights(scores * 1e30 + 1e10), torch.eye(64), 0)
@@ -232,8 +232,7 @@ def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, chan
     real = torch.arange(50) < torch.tensor([[50], [45], [50]])
     batch = Batch(torch.randint(20, (3, 50)), ranks, torch.arange(0, 45, 2).expand(3, -1), None, ranks % 2, real)
     memory = Memory(torch.randn(2, 3, 9, 16), torch.rand(3, 9) < 0.7) if network.config.relative else None
-    plain = copy.deepcopy(network).double()
-    plain.kernel = "plain"
+    plain = with_kernel(copy.deepcopy(network).double(), "plain")
     wanted = plain(batch, memory and Memory(memory.states.double(), memory.real), with_content=True)
 
     real_library = library.LIBRARY
@@ -257,7 +256,8 @@ def test_a_network_uses_every_kernel_and_matches_the_plain_one(monkeypatch, chan
 @pytest.mark.parametrize("form", [torch.clone, torch.Tensor.int, lambda x: x / 100])
 def test_ranks_may_come_in_any_form_and_be_refilled_before_the_backward_pass(form):
     network, tokens, results = random_network(), torch.randint(20, (2, 20)), []
-    for network.kernel in (None, "plain"):
+    for kernel in ("compiled", "plain"):
+        with_kernel(network, kernel)
         ranks = form(torch.arange(20).repeat(2, 1))
         content = network(Batch(tokens, ranks)).content
         ranks.zero_()
@@ -270,11 +270,11 @@ def test_ranks_may_come_in_any_form_and_be_refilled_before_the_backward_pass(for
 def test_not_a_bit_depends_on_the_number_of_threads():
     network, batch, results = random_network(), Batch(torch.randint(20, (2, 200))), []
     shapes = [(2, 3, 200, 4)] * 3 + [(3, 41, 4), (3, 4), (3, 4), (3, 4), (2, 3, 4)]
-    operands, places = [torch.randn(shape).requires_grad_() for shape in shapes], batch.places()
+    operands, index = [torch.randn(shape).requires_grad_() for shape in shapes], batch.index()
     for threads in (1, 3):
         torch.set_num_threads(threads)
         torch.manual_seed(0)
-        result = native.attend(operands, Sight(places, places, 20, 3, 200), 0.1)
+        result = native.attend(operands, AttentionLayout(index, index, 20, 200), 0.1)
         with torch.no_grad():
             content = network(batch).content
         results.append([content, result, *torch.autograd.grad(result, operands[:3], torch.ones_like(result))])
@@ -285,7 +285,8 @@ def test_not_a_bit_depends_on_the_number_of_threads():
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning", "ignore:.*torch.jit:FutureWarning")
 @torch.no_grad()
 def test_tools_that_watch_pytorch_still_see_the_work():
-    layer, x, other = Dense(5, 4), torch.randn(300, 5), torch.randn(300, 5)
+    layer, x, other = nn.Linear(5, 4), torch.randn(300, 5), torch.randn(300, 5)
+    apply_kernels(layer)
     wanted = F.linear(other, layer.weight, layer.bias)
     close(torch.jit.trace(layer, x, check_trace=False)(other), wanted)
     close(torch.export.export(layer, (x,)).module()(other), wanted)

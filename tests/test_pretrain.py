@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from helpers import CHINESE, QUICK, REFERENCE, close, json_rows, prose, same_wei
 
 import permlm
 from permlm import PermlmError
-from permlm.inference.reading import window_of
+from permlm.pretraining.recipes import choose_recipe, new_network
+from permlm.runtime.windows import window_of
+from permlm.settings import PretrainOptions
 
 FLAGS = ["--steps", 2, "--batch-size", 4, "--seq-len", 16, "--vocab-size", 120]
 
@@ -162,7 +166,7 @@ def test_a_saved_model_loads_the_same_and_overwrites_nothing(tmp_path, run):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("permlm.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 99'), "upgrade permlm"),
+        ("permlm.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 99'), "upgrade permlm"),
         ("permlm.json", lambda data: data.replace(b'"n_layers": 2', b'"n_layers": 1'), "no place for"),
         ("permlm.json", lambda data: data.replace(b'"width"', b'"wdth"'), "permlm.json.*wdth"),
         ("model.safetensors", lambda data: data[:-9], "truncated or corrupt"),
@@ -190,3 +194,26 @@ def test_one_row_of_odd_length_trains_and_a_run_that_learns_nothing_says_so(tmp_
     status, _, messages = cli("pretrain", corpus, "--out", tmp_path / "run", *flags)
     assert status == 0 and "still near the unigram loss" in messages
     assert json_rows((tmp_path / "run" / "metrics.jsonl").read_text())[-1]["n_tokens"] == 30
+
+
+@pytest.mark.parametrize(("size", "window"), [("tiny", 64), ("small", 64), ("base", 128), ("large", 128)])
+def test_the_fast_recipe_clamps_distances_at_half_of_its_window(size, window):
+    options = PretrainOptions(size=size)
+    config = new_network(options, vocab_size=10, mask_id=6)
+    assert (choose_recipe(options, config, None).seq_len, config.clamp_len) == (window, window // 2)
+
+
+def test_a_stopped_run_keeps_the_clamp_that_it_started_with(tmp_path, corpus, monkeypatch):
+    labels = Path(__file__).parent / "stored/v1/labels.csv"
+
+    def train(steps):
+        return [
+            permlm.pretrain(corpus, tmp_path / "run", steps=steps, batch_size=2, vocab_size=120),
+            permlm.finetune(None, labels, "classify", tmp_path / "tuned", size="tiny", steps=steps),
+        ]
+
+    with monkeypatch.context() as patch:
+        for module in ("pretraining.pretrain", "tasks.common.finetune"):
+            patch.setattr(f"permlm.{module}.new_network", lambda *x, **y: replace(new_network(*x, **y), clamp_len=7))
+        train(1)
+    assert [lm.network.config.clamp_len for lm in train(2)] == [7, 7]

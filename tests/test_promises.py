@@ -1,41 +1,98 @@
 """What users wrote or stored with one release keeps working in the next."""
 
+import contextlib
 import dataclasses
+import doctest
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
+import pytest
+import torch
 from helpers import close, json_rows
 
 import permlm
 from permlm.cli.main import build_app
 from permlm.inference.embed import TokenVectors
 from permlm.inference.fill import Filling
+from permlm.inference.generate import Generation
 from permlm.inference.score import Score, TokenScore
-from permlm.model.network import Output
+from permlm.model.config import NetworkConfig
+from permlm.model.network import Network
+from permlm.model.output import Output
 from permlm.text.store import TokenStore
+from permlm.text.tokenizer import Tokenizer, Tokens
 
 TESTS = Path(__file__).parent
 
 
-def public_interface():
-    """Names may be added to interface.json, but never taken out or moved."""
-    classes = [permlm.Batch, Output, Score, TokenScore, Filling, TokenVectors]
-    found = {kind.__name__: [field.name for field in dataclasses.fields(kind)] for kind in classes}
+def public_functions():
     methods = [value for name, value in vars(permlm.LanguageModel).items() if callable(value) and name[0] != "_"]
-    for function in [permlm.load, permlm.prepare, permlm.pretrain, permlm.finetune, permlm.Memory.empty, *methods]:
-        found[function.__qualname__] = list(inspect.signature(function).parameters)
+    functions = [value for name in permlm.__all__ if inspect.isfunction(value := getattr(permlm, name))]
+    of_tokenizer = [getattr(Tokenizer, name) for name in ("encode", "decode", "tokenize", "piece")]
+    return [
+        *functions,
+        *methods,
+        *of_tokenizer,
+        Network.forward,
+        Network.logits,
+        permlm.Memory.empty,
+        permlm.Memory.reset,
+    ]
+
+
+def public_interface(cli):
+    classes = [permlm.Batch, permlm.Row, Output, NetworkConfig, Score, TokenScore, Filling, TokenVectors, Generation]
+    found = {"permlm": permlm.__all__, "Tokens": list(Tokens._fields)}
+    found |= {kind.__name__: [field.name for field in dataclasses.fields(kind)] for kind in classes}
+    found |= {function.__qualname__: list(inspect.signature(function).parameters) for function in public_functions()}
+    found["generate options"] = re.findall(r"^ {16}(\w+):", permlm.LanguageModel.generate.__doc__, re.MULTILINE)
     app = build_app()
     for command in (name for name in app if not name.startswith("-")):
         names = {name for argument in app[command].assemble_argument_collection() for name in argument.names}
-        found[f"permlm {command}"] = sorted(name for name in names if name.startswith("--"))
+        shown = set(re.findall(r"--[\w-]+", cli(command, "--help")[1]))
+        found[f"permlm {command}"] = sorted(names & shown)
     return found
 
 
-def test_the_public_names_arguments_and_flags_are_the_recorded_ones():
+def test_the_public_names_arguments_and_flags_are_the_recorded_ones(cli, monkeypatch):
+    """Names may be added to interface.json, but never taken out, and no positional one may move."""
+    monkeypatch.setenv("COLUMNS", "400")
     recorded = json.loads((TESTS / "stored" / "interface.json").read_text())
-    assert {name: " ".join(parts) for name, parts in public_interface().items()} == recorded
+    assert {name: " ".join(parts) for name, parts in public_interface(cli).items()} == recorded
+
+
+def test_the_promised_attributes_and_generates_options_work(run):
+    lm = permlm.load(run)
+    assert lm.network.config.relative and lm.tokenizer.vocab_size == lm.network.config.vocab_size
+    options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1, "min_tokens": 2}
+    options |= {"suffix": "milk.", "reencode_every": 2}
+    recorded = json.loads((TESTS / "stored" / "interface.json").read_text())["generate options"]
+    assert list(options) == recorded.split() and lm.generate("The", 3, **options) == "".join(
+        lm.stream("The", 3, **options)
+    )
+
+
+@pytest.mark.parametrize("public", [*public_functions(), permlm.Batch], ids=lambda public: public.__qualname__)
+def test_each_public_function_documents_its_arguments_and_its_example_runs(public, workspace):
+    documented = re.findall(r"^    \**(\w+):", inspect.getdoc(public), re.MULTILINE)
+    assert documented == [name for name in inspect.signature(public).parameters if name != "self"]
+    test = doctest.DocTestParser().get_doctest(public.__doc__, dict(workspace), public.__qualname__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, run, corpus):
+    with contextlib.chdir(tmp_path_factory.mktemp("examples")):
+        shutil.copytree(run, "run")
+        shutil.copytree(corpus.parent, "texts")
+        shutil.copy(TESTS / "stored/v1/labels.csv", "reviews.csv")
+        Path("sentences.txt").write_text("The cat drinks milk.\nThe owl hunts mice.\n")
+        classifier = permlm.load(TESTS / "stored/v1/classifier")
+        yield {"permlm": permlm, "torch": torch, "lm": permlm.load("run"), "classifier": classifier}
 
 
 def test_version_1_models_runs_and_stores_open_whole(tmp_path, monkeypatch):

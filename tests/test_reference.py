@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import REFERENCE, close
+from helpers import REFERENCE, close, with_kernel
 
 from permlm.formats.loading import load_model
-from permlm.formats.model import rebuilt
 from permlm.formats.tensorflow import converted, variable_of
 from permlm.formats.tf_bundle import read_index, read_tensor
 from permlm.model.batch import Batch
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of, visible
+from permlm.runtime.weights import rebuilt
 from permlm.tasks.qa import span_loss
 
 CASES = [path.stem for path in sorted(REFERENCE.glob("*.npz")) if not path.stem.startswith(("07", "08"))]
@@ -60,9 +60,7 @@ def network_for(settings, source=None):
     ).network
 
 
-@pytest.mark.parametrize(
-    ("kernel", "with_gradients"), [("plain", True), ("tiled", True), ("fused", True), (None, True), (None, False)]
-)
+@pytest.mark.parametrize("with_gradients", [True, False])
 @pytest.mark.parametrize(("name", "source"), [(x, None) for x in CASES] + [("03-plm-mems", "hf-checkpoint")])
 def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kernel, with_gradients):
     with torch.set_grad_enabled(with_gradients):  # some of the compiled kernels serve only without
@@ -72,7 +70,7 @@ def test_outputs_memory_loss_and_gradients_match_the_authors(name, source, kerne
 def check_case(name, source, kernel):
     settings, steps = read_case(name)
     network, mem_len = network_for(settings, source), int(settings["mem_len"])
-    network.kernel = kernel
+    with_kernel(network, kernel)
     memory = Memory.empty(network.config, len(steps[0]["input_ids"]), mem_len) if mem_len else None
     if name == "03-plm-zero-mems":
         memory = replace(memory, real=~memory.real)
@@ -105,7 +103,7 @@ def check_case(name, source, kernel):
 def test_ranks_give_the_authors_masks(name):
     settings, steps = read_case(name)
     for step in steps:
-        places = batch_from(settings, step).places()
+        places = batch_from(settings, step).standardised().index()
         sees = step["perm_mask"] == 0
         assert (visible(places, places).numpy() == sees | np.eye(sees.shape[1], dtype=bool)).all()
         at_targets = step["is_target"] == 1
@@ -160,7 +158,7 @@ SUMMARY_NAMES = {
 def test_summaries_match_the_authors_but_leave_out_padding(summary, theirs):
     settings, [step] = read_case("08-classification")
     names = SUMMARY_NAMES | {"output": "model/classification_mnli_matched/logit"}
-    network, head = head_with(HeadConfig("classify", ["a", "b", "c"], summary), names)
+    network, head = head_with(HeadConfig("classify", "sequence", ["a", "b", "c"], summary), names)
     batch = batch_from(settings, step)
     states = network(batch).content
     rows = batch.real.all(1) if summary in ("first", "mean") else torch.ones(4).bool()
@@ -176,7 +174,9 @@ def test_summaries_match_the_authors_but_leave_out_padding(summary, theirs):
 
 def test_regression_head_matches_the_authors():
     settings, [step] = read_case("08-classification")
-    network, head = head_with(HeadConfig("regress"), SUMMARY_NAMES | {"output": "model/regression_sts-b/logit"})
+    network, head = head_with(
+        HeadConfig("regress", "sequence"), SUMMARY_NAMES | {"output": "model/regression_sts-b/logit"}
+    )
     batch = batch_from(settings, step)
     close(head(network(batch).content, batch.real).flatten(), step["regression/logits"].flatten())
 
@@ -189,7 +189,7 @@ def test_span_head_matches_the_authors():
         "no_answer_hidden": "answer_class/dense_0",
         "no_answer": "answer_class/dense_1",
     }
-    network, head = head_with(HeadConfig("qa"), names)
+    network, head = head_with(HeadConfig("qa", "span"), names)
     states, allowed = network(batch_from(settings, step)).content, torch.tensor(step["p_mask"] == 0)
     start, end, cls = (torch.tensor(step[name]).long() for name in ("start_positions", "end_positions", "cls_index"))
     starts = head.start_log_probs(states, allowed)

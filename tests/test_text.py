@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 import permlm
 from permlm import PermlmError
+from permlm.data import decoding
+from permlm.data.corpus import Corpus
+from permlm.data.decoding import TextFile
 from permlm.formats.loading import load_tokenizer
 from permlm.pretraining.stream import hold_out
 from permlm.settings import CorpusOptions, VocabularyOptions
-from permlm.text import decoding, store
-from permlm.text.corpus import Corpus
-from permlm.text.decoding import TextFile
+from permlm.text import store
 from permlm.text.normalise import Rules
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.store import TokenStore

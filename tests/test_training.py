@@ -3,18 +3,21 @@
 import errno
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
-from helpers import REFERENCE, close, json_rows, prose, same_weights
+from helpers import REFERENCE, close, json_rows, prose, same_weights, with_kernel
 
 import permlm
 from permlm import PermlmError
 from permlm.pretraining.job import PretrainingJob
+from permlm.runtime.model import Model
 from permlm.text import store
-from permlm.training.learner import Learner
 from permlm.training.muon import Muon
+from permlm.training.updater import Updater
+from permlm.training.world import training_device
 
 OPTIONS = {"init": REFERENCE / "tf-checkpoint", "steps": 6, "batch_size": 4, "seq_len": 16, "mem_len": 8}
 OPTIONS |= {"save_every": 2, "log_every": 1}
@@ -50,9 +53,9 @@ def test_a_finished_run_says_so_and_can_be_extended(copy, whole, corpus, capsys)
 def test_a_timed_run_resumes_with_the_time_it_has_left(copy, corpus, monkeypatch):
     from permlm.training import loop
 
-    now, learn, spent = [0.0], Learner.learn, rows_of(copy)[-1]["seconds"]
+    now, learn, spent = [0.0], Updater.update, rows_of(copy)[-1]["seconds"]
     monkeypatch.setattr(loop.time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(Learner, "learn", lambda *arguments: (now.append(now.pop() + 1), learn(*arguments))[1])
+    monkeypatch.setattr(Updater, "update", lambda *arguments: (now.append(now.pop() + 1), learn(*arguments))[1])
     permlm.pretrain(corpus, copy, **OPTIONS | {"steps": None, "minutes": (spent + 2.5) / 60})
     assert rows_of(copy)[-1]["step"] == 9
 
@@ -142,9 +145,9 @@ def test_an_interrupted_preparation_leaves_no_store_and_starts_again(tmp_path, w
 
 
 def test_batches_made_ahead_are_the_same_batches(tmp_path, whole, corpus, monkeypatch):
-    set_up = Learner.__init__
+    set_up = Updater.__init__
     monkeypatch.setattr(
-        Learner, "__init__", lambda x, *more: set_up(x, *more) or setattr(x, "workshop", ThreadPoolExecutor(1))
+        Updater, "__init__", lambda x, *more: set_up(x, *more) or setattr(x, "prefetcher", ThreadPoolExecutor(1))
     )
     assert same_weights(permlm.pretrain(corpus, tmp_path / "run", **OPTIONS), permlm.load(whole))
 
@@ -165,15 +168,17 @@ def test_half_precision_follows_the_float32_curve_and_resumes(tmp_path, corpus, 
 def test_compiled_layers_give_the_same_curve_and_tensorboard_gets_it(tmp_path, corpus, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    compile_layer = torch.nn.Module.compile  # traced as usual, but run without a C++ compiler
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda layer: compile_layer(layer, backend="aot_eager"))
+    # Traced as usual, but run without a C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
     options = OPTIONS | {"dropout": 0, "steps": 2}
     permlm.pretrain(corpus, tmp_path / "plain", **options)
-    permlm.pretrain(corpus, tmp_path / "compiled", **options, compile=True, tensorboard=True)
+    lm = permlm.pretrain(corpus, tmp_path / "compiled", **options, compile=True, recompute=True, tensorboard=True)
+    assert not any("forward" in vars(layer) for layer in lm.network.layers)  # both are gone
     logged = EventAccumulator(str(tmp_path / "compiled" / "tensorboard")).Reload().Scalars("loss")
     close([event.value for event in logged], [row["loss"] for row in rows_of(tmp_path / "plain")], 1e-4)
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 @pytest.mark.parametrize("shape", [(8, 20), (20, 8)])
 def test_muon_takes_the_steps_of_pytorchs_own(shape):
     torch.manual_seed(0)
@@ -188,3 +193,41 @@ def test_muon_takes_the_steps_of_pytorchs_own(shape):
         for optimizer in optimizers:
             optimizer.step()
     close(ours, theirs, 0.01)  # theirs is in bfloat16
+
+
+def test_a_stopped_run_resumes_bit_for_bit_on_two_threads_under_every_kernel(tmp_path, corpus, kernel, monkeypatch):
+    place, options = Model.place, OPTIONS | {"recipe": "paper"}
+    monkeypatch.setattr(Model, "place", lambda model, *how: with_kernel(place(model, *how).network, kernel) and model)
+    torch.set_num_threads(2)
+    try:
+        whole = permlm.pretrain(corpus, tmp_path / "run", **options)
+        shutil.rmtree(tmp_path / "run" / "checkpoints" / "step-00000006")
+        assert same_weights(permlm.pretrain(corpus, tmp_path / "run", **options), whole)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_checkpoint_of_a_later_release_is_refused_and_not_set_aside(copy, whole, corpus):
+    path = copy / "checkpoints" / "step-00000006" / "state.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(permlm.NewerFormatError):
+        permlm.pretrain(corpus, copy, **OPTIONS)
+    assert checkpoints(copy) == checkpoints(whole)
+
+
+def test_several_processes_do_not_train_on_mps(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr("permlm.runtime.devices.best_device", lambda: "mps")
+    assert training_device(None).type == "mps"
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert training_device(None).type == "cpu"
+    with pytest.raises(permlm.UnsupportedError, match="without torchrun"):
+        training_device("mps")
+
+
+def test_gradients_are_clipped_on_a_device_without_foreach_kernels(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: False)
+    monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda *_: False)
+    permlm.pretrain(corpus, tmp_path / "run", **OPTIONS)
+    assert rows_of(tmp_path / "run")[-1]["step"] == 6

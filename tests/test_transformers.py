@@ -15,6 +15,7 @@ from helpers import CHINESE, REFERENCE, close, joint, public_data, random_lm, sa
 
 import permlm
 from permlm import PermlmError
+from permlm.formats.tensors import read_tensors
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "milk", "drink", "##s", ".", "北", "京"]
 BERT = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
@@ -125,9 +126,7 @@ def test_real_bert_family_weights_match_transformers(name):
 def from_hub(name):
     try:
         return permlm.load(name)
-    except PermlmError as error:
-        if "the hub" not in str(error):
-            raise
+    except permlm.HubError as error:
         pytest.skip(str(error))
 
 
@@ -158,7 +157,12 @@ def test_the_released_configurations_match_at_full_size_with_random_weights(tmp_
     (tmp_path / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("storage", ["shards", "bin", "old bin"])
+PICKLES = pytest.mark.skipif(torch.__version__ < "2.10", reason="permlm reads no pickle under this torch")
+
+
+@pytest.mark.parametrize(
+    "storage", ["shards", pytest.param("bin", marks=PICKLES), pytest.param("old bin", marks=PICKLES)]
+)
 def test_sharded_and_pickled_weights_load(tmp_path, storage):
     model, _ = saved(tmp_path, "xlnet", hf.AutoModelForCausalLM)
     (tmp_path / "model.safetensors").unlink()
@@ -169,6 +173,7 @@ def test_sharded_and_pickled_weights_load(tmp_path, storage):
     agree_on_an_order(permlm.load(tmp_path), model)
 
 
+@PICKLES
 def test_a_pickle_is_never_run(tmp_path):
     class Touch:
         def __reduce__(self):
@@ -333,3 +338,17 @@ def test_real_fine_tuned_checkpoints_predict_directly():
     assert [(span["text"], span["label"]) for span in spans] == [("Wolfgang Schmidt", "PER"), ("New York", "LOC")]
     question = {"question": "Where does he live?", "context": "Wolfgang lives in New York, and works."}
     assert from_hub("distilbert/distilbert-base-cased-distilled-squad").predict(question)["answer"] == "New York"
+
+
+def test_the_family_is_stored_and_not_guessed_from_the_number_of_segments(tmp_path):
+    saved(tmp_path / "in", "bert", hf.AutoModelForMaskedLM, type_vocab_size=1)
+    permlm.load(tmp_path / "in").save(tmp_path / "ours")
+    permlm.load(tmp_path / "ours").export(tmp_path / "out", "transformers")
+    assert hf.AutoConfig.from_pretrained(tmp_path / "out").model_type == "bert"
+
+
+def test_a_pickle_is_refused_under_a_torch_whose_unpickler_can_run_code(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(1)}, path := tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
+    with pytest.raises(permlm.UnsupportedError, match=r"install torch 2\.10"):
+        read_tensors(path)

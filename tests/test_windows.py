@@ -5,17 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import CHINESE, REFERENCE, random_model
+from helpers import CHINESE, REFERENCE, random_model, with_kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import permlm
 from permlm.model.memory import Memory
-from permlm.model.objectives import target_states
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.spans import choose_spans, word_starts
 from permlm.pretraining.stream import Stream
-from permlm.pretraining.windows import Windows
+from permlm.pretraining.windows import Instance, Windows
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
 
@@ -36,13 +35,10 @@ def last_states(model, batches, changed=None):
     for batch in batches:
         tokens = batch.tokens if changed is None else batch.tokens.masked_fill(batch.tokens == changed, 1)
         with torch.no_grad():
-            states, memory = target_states(
-                model.network, model.pretraining.objective, replace(batch, tokens=tokens), 6, memory
-            )
+            states, memory = model.target_states(replace(batch, tokens=tokens), memory)
     return states
 
 
-@pytest.mark.parametrize("kernel", [None, "tiled"])
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("objective", ["plm", "clm", "mlm"])
 @settings(max_examples=3)
@@ -51,15 +47,15 @@ def test_no_target_sees_its_own_token_or_a_later_one_across_windows_and_each_see
     objective, recipe, kernel, seed
 ):
     model = random_model(objective, ALPHABET)
-    model.network.kernel = kernel
+    with_kernel(model.network, kernel)
     windows = windows_for(model, seed=seed, **recipe)
-    batches = [windows.lesson(step, range(2)).batch for step in range(3)]
+    batches = [windows.make_batch(step, range(2)).inputs for step in range(3)]
     states = last_states(model, batches)
     for row in range(2):
-        problem = windows.problem(2, row)
-        ranks = problem.ranks[problem.targets]
-        for slot, target in enumerate(problem.targets):
-            moved = (last_states(model, batches, problem.window.tokens[target]) - states)[row].abs().amax(1)
+        instance = windows.instance(2, row)
+        ranks = instance.ranks[instance.targets]
+        for slot, target in enumerate(instance.targets):
+            moved = (last_states(model, batches, instance.window.tokens[target]) - states)[row].abs().amax(1)
             may_see = (ranks > ranks[slot]) & (objective != "mlm")
             assert not moved[: len(ranks)][~may_see & ((objective != "mlm") | (ranks <= ranks[slot]))].any()
             assert moved[: len(ranks)][may_see].all()
@@ -69,8 +65,8 @@ def test_no_target_sees_its_own_token_or_a_later_one_across_windows_and_each_see
 def test_memory_carries_the_window_before(objective):
     model = random_model(objective, ALPHABET)
     windows = windows_for(model, **PAPER)
-    batches = [windows.lesson(step, range(2)).batch for step in range(2)]
-    earlier = windows.problem(0, 0)
+    batches = [windows.make_batch(step, range(2)).inputs for step in range(2)]
+    earlier = windows.instance(0, 0)
     context = next(index for index in range(8) if objective != "mlm" or index not in earlier.targets)
     assert (last_states(model, batches, earlier.window.tokens[context]) != last_states(model, batches))[0].any()
 
@@ -80,21 +76,23 @@ def test_paper_windows_have_the_authors_layout_and_move_on_by_what_they_kept():
     follows = []
     for step in range(40):
         for row, direction in enumerate([1, 1, -1, -1]):
-            problem = windows.problem(step, row)
-            tokens, middle = problem.window.tokens, problem.window.tokens.tolist().index(4)
-            assert tokens[-2:].tolist() == [4, 3] and len(problem.targets) == 4 and (tokens[problem.targets] >= 9).all()
-            assert problem.window.segments.tolist() == [0] * (middle + 1) + [1] * (22 - middle) + [2]
-            assert problem.window.backwards == (direction < 0)
+            instance = windows.instance(step, row)
+            tokens, middle = instance.window.tokens, instance.window.tokens.tolist().index(4)
+            assert (
+                tokens[-2:].tolist() == [4, 3] and len(instance.targets) == 4 and (tokens[instance.targets] >= 9).all()
+            )
+            assert instance.window.segments.tolist() == [0] * (middle + 1) + [1] * (22 - middle) + [2]
+            assert instance.window.backwards == (direction < 0)
             assert set(np.diff(tokens[:middle]) * direction % 6000) == {1}
-            assert (windows.problem(step + 1, row).window.tokens[0] - tokens[0]) * direction % 6000 == 8
-            assert problem.ranks[:8].max() < problem.ranks[8:].min()
+            assert (windows.instance(step + 1, row).window.tokens[0] - tokens[0]) * direction % 6000 == 8
+            assert instance.ranks[:8].max() < instance.ranks[8:].min()
             follows.append((tokens[middle + 1] - tokens[middle - 1]) * direction % 6000 == 1)
     assert 0.35 < np.mean(follows) < 0.65
 
 
 def test_an_epoch_without_memory_reads_every_token_once():
     windows = windows_for(random_model(alphabet=ALPHABET), rows=3)
-    tokens = torch.cat([windows.lesson(step, range(3)).batch.tokens.flatten() for step in range(100)])
+    tokens = torch.cat([windows.make_batch(step, range(3)).inputs.tokens.flatten() for step in range(100)])
     assert sorted(tokens.tolist()) == TEXT.tolist()
 
 
@@ -114,3 +112,12 @@ def test_spans_are_whole_words(backwards, seed):
 def test_without_spaces_every_token_is_a_word(text, characters):
     tokenizer = learn_tokenizer([text], VocabularyOptions(characters=characters))
     assert word_starts(np.array(tokenizer.encode(text)), tokenizer)[2:].all()
+
+
+def test_a_masked_model_masks_only_the_targets_of_a_row_that_has_fewer_than_others():
+    model = random_model("mlm", ALPHABET)
+    windows = windows_for(model)
+    window = windows.window(0)
+    short, long = (Instance(window, np.zeros(len(window.tokens)), np.array(x)) for x in ([5], [3, 5, 7]))
+    together, alone = (model.target_states(windows.collate(rows).inputs)[0] for rows in ([short, long], [short]))
+    torch.testing.assert_close(together[0, 0], alone[0, 0])

@@ -3,13 +3,54 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from permlm.errors import PermlmError
+from permlm.errors import (
+    DataError,
+    FormatError,
+    HubError,
+    NewerFormatError,
+    PermlmError,
+    SettingsError,
+    StorageError,
+    TrainingError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
-    from permlm.api import Batch, LanguageModel, Memory, finetune, load, prepare, pretrain
+    from permlm.api import (
+        Batch,
+        LanguageModel,
+        Memory,
+        Row,
+        finetune,
+        load,
+        prepare,
+        pretrain,
+        read_lines,
+        write_predictions,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "LanguageModel", "Memory", "PermlmError", "finetune", "load", "prepare", "pretrain"]
+__all__ = [
+    "Batch",
+    "DataError",
+    "FormatError",
+    "HubError",
+    "LanguageModel",
+    "Memory",
+    "NewerFormatError",
+    "PermlmError",
+    "Row",
+    "SettingsError",
+    "StorageError",
+    "TrainingError",
+    "UnsupportedError",
+    "finetune",
+    "load",
+    "prepare",
+    "pretrain",
+    "read_lines",
+    "write_predictions",
+]
 
 
 def __getattr__(name: str) -> Any:

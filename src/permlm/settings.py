@@ -10,15 +10,21 @@ import os
 import types
 import typing
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from permlm.errors import PermlmError, require
+from permlm.errors import SettingsError
+from permlm.plugins import OBJECTIVES, TASKS, names_in
 
 MAX_SEQ_LEN = 8192
 MAX_BATCH_SIZE = 2**16
 
 Size = Literal["tiny", "small", "base", "large"]
-TaskName = Literal["classify", "regress", "tag", "qa", "choice"]
+if TYPE_CHECKING:
+    TaskName = str
+    ObjectiveName = str
+else:
+    TaskName = Literal[names_in(TASKS)]
+    ObjectiveName = Literal[names_in(OBJECTIVES)]
 
 # The lowest and highest value of each number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -60,20 +66,24 @@ def suggest(word: str, known: typing.Iterable[str]) -> str:
 def require_known(names: typing.Iterable[str], known: list[str]) -> None:
     for name in names:
         if name not in known:
-            raise PermlmError(f"unknown setting '{name}'{suggest(name, known)}")
+            raise SettingsError(f"unknown setting '{name}'{suggest(name, known)}")
 
 
 def check_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = True) -> None:
     kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
-    require(isinstance(value, kind) and not isinstance(value, bool), f"{flag(name)} must be {noun}, not {value!r}")
+    SettingsError.require(
+        isinstance(value, kind) and not isinstance(value, bool), f"{flag(name)} must be {noun}, not {value!r}"
+    )
     bounds = f"at least {lowest:,}" if highest == math.inf else f"from {lowest:,} to {highest:,}"
-    require(lowest <= value <= highest and math.isfinite(value), f"{flag(name)} must be {bounds}, not {value}")
+    SettingsError.require(
+        lowest <= value <= highest and math.isfinite(value), f"{flag(name)} must be {bounds}, not {value}"
+    )
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:
     """`choices` is a Literal type."""
     options = typing.get_args(choices)
-    require(value in options, f"{flag(name)} must be one of {', '.join(options)}, not {value!r}")
+    SettingsError.require(value in options, f"{flag(name)} must be one of {', '.join(options)}, not {value!r}")
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
@@ -88,11 +98,11 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         check_number(name, value, *_RANGES[name], whole=annotation is int)
         return annotation(value)
     elif annotation is bool:
-        require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
+        SettingsError.require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
     else:
         # A path, a torch.device and a column's number all stand for their spelling.
         value = str(value) if isinstance(value, os.PathLike) or name in ("device", "text", "label") else value
-        require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
+        SettingsError.require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
     return value
 
 
@@ -148,7 +158,9 @@ class VocabularyOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("vocab_size", "characters"):
-            require(not (self.tokenizer and getattr(self, name)), f"give --tokenizer or {flag(name)}, not both")
+            SettingsError.require(
+                not (self.tokenizer and getattr(self, name)), f"give --tokenizer or {flag(name)}, not both"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +212,7 @@ class TrainingOptions(LoadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         lengths = [flag(name) for name in DURATIONS if getattr(self, name) is not None]
-        require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
+        SettingsError.require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
 
 
 DURATIONS = ("steps", "epochs", "minutes")
@@ -236,8 +248,8 @@ class PretrainOptions(RecipeOptions):
     """Continue this MODEL, with its architecture and tokenizer."""
     add_tokens: list[str] | None = None
     """With --init: a term to add to the vocabulary, or a file with one term a line."""
-    objective: Literal["plm", "clm", "mlm"] | None = None
-    """Permutation (the default), left-to-right or masked modelling."""
+    objective: ObjectiveName | None = None
+    """plm is permutation modelling (the default), clm left-to-right and mlm masked modelling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,7 +305,9 @@ class CompareOptions(DataOptions, RecipeOptions):
         super().__post_init__()
         together = [self.task, self.task_data, self.task_test]
         wants_task = any([*together, self.task_epochs, self.text, self.label])
-        require(all(together) or not wants_task, "to fine-tune, give all of --task, --task-data and --task-test")
-        require(
+        SettingsError.require(
+            all(together) or not wants_task, "to fine-tune, give all of --task, --task-data and --task-test"
+        )
+        SettingsError.require(
             not self.other_fraction or "fraction" in (self.ablate or []), "--other-fraction needs --ablate fraction"
         )

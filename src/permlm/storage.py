@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, NewerFormatError, PermlmError, SettingsError, StorageError
 
 PARTIAL = ".partial"
 
@@ -35,7 +35,7 @@ def staged(path: Path) -> Iterator[Path]:
             draft.replace(path)
         _sync(path.parent)
     except OSError as error:
-        raise PermlmError(f"cannot write {path}: {error.strerror or error}") from error
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         remove(draft)
 
@@ -66,24 +66,26 @@ def _sync(path: Path) -> None:
 def require_unused(path: Path) -> None:
     """Refuse an output path that holds anything, or that cannot be made."""
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise PermlmError(f"{path} already holds something else; choose another --out, or remove it")
+        raise StorageError(f"{path} already holds something else; choose another --out, or remove it")
     parent = next(folder for folder in path.absolute().parents if folder.exists())
-    require(parent.is_dir() and os.access(parent, os.W_OK), f"cannot write {path}: {parent} is not a writable folder")
+    StorageError.require(
+        parent.is_dir() and os.access(parent, os.W_OK), f"cannot write {path}: {parent} is not a writable folder"
+    )
 
 
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise PermlmError(f"cannot read {path}: {error.strerror}") from error
+        raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
-        raise PermlmError(f"{path} is not valid JSON: {error}") from error
-    require(isinstance(content, dict), f"{path} should hold a JSON object")
+        raise FormatError(f"{path} is not valid JSON: {error}") from error
+    FormatError.require(isinstance(content, dict), f"{path} should hold a JSON object")
     return content
 
 
@@ -95,8 +97,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     content = read_json(path)
     version = content.get("format_version")
-    require(isinstance(version, int) and version >= 1, f"{path} has no format_version: permlm did not write it")
-    require(
+    FormatError.require(
+        isinstance(version, int) and version >= 1, f"{path} has no format_version: permlm did not write it"
+    )
+    NewerFormatError.require(
         content["format_version"] <= newest,
         f"{path} has format version {version}, and this permlm reads up to {newest}: upgrade permlm",
     )
@@ -104,14 +108,16 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 
 @contextmanager
-def fields_of(path: Path) -> Iterator[None]:
+def fields_of(path: Path, kind: type[PermlmError] = FormatError) -> Iterator[None]:
     """Blame `path` for a missing or mistyped field met while its content is interpreted."""
     try:
         yield
     except KeyError as error:
-        raise PermlmError(f"{path} lacks the field {error}") from error
-    except (TypeError, ValueError, AttributeError, PermlmError) as error:
-        raise PermlmError(f"{path}: {error}") from error
+        raise kind(f"{path} lacks the field {error}") from error
+    except (TypeError, ValueError, AttributeError, SettingsError) as error:
+        raise kind(f"{path}: {error}") from error
+    except PermlmError as error:
+        raise error.at(path) from error
 
 
 def digest(path: Path) -> str:

@@ -2,17 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 
+import permlm
 from permlm.console import printable
 from permlm.settings import LoadOptions, Options
-
-if TYPE_CHECKING:
-    from permlm.api import LanguageModel
 
 T = TypeVar("T")
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -35,21 +32,13 @@ def given(options: Options | None) -> dict[str, Any]:
     return {} if options is None else options.given()
 
 
-def open_model(name: str, options: LoadOptions | None) -> "LanguageModel":
-    from permlm.api import load
-
-    return load(name, **given(options))
+def open_model(name: str, options: LoadOptions | None) -> "permlm.LanguageModel":
+    return permlm.load(name, **given(options))
 
 
-def texts_of(text: str, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """Each text of a TEXT argument, with its place for messages."""
-    from permlm.text.decoding import TextFile
-
-    if text != "-":
-        yield text, ""
-        return
-    file = TextFile(Path("-"), encoding)
-    yield from ((line, f"{file.at(number)}: ") for number, line in enumerate(file.lines(), 1))
+def texts_of(text: str, encoding: str | None) -> Iterable[str]:
+    """The texts of a TEXT argument."""
+    return permlm.read_lines("-", encoding) if text == "-" else [text]
 
 
 def print_json(row: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 import permlm
 from permlm.cli import study, train, use
 from permlm.console import printable
-from permlm.errors import PermlmError, require
+from permlm.errors import PermlmError, SettingsError
 
 _USER_ERROR = 2
 _COMMANDS = [*train.COMMANDS, *use.COMMANDS, *study.COMMANDS]
@@ -45,7 +45,7 @@ def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
     whole = {name for x in apps[-1].assemble_argument_collection() if x.hint in (int, int | None) for name in x.names}
     for name, value in pairwise(part for token in rest for part in token.split("=", 1)):
         if name in whole and (fraction := re.fullmatch(r"-?\d*\.\d+(e-\d+)?|-?\d+e-\d+|inf|nan", value)):
-            require(float(fraction[0]).is_integer(), f"{name} must be a whole number, not {value}")
+            SettingsError.require(float(fraction[0]).is_integer(), f"{name} must be a whole number, not {value}")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -7,10 +7,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from permlm.cli.common import Corpus, Flags, Json, given, open_model, print_columns, print_json
-from permlm.console import say
-from permlm.errors import require
-from permlm.settings import CompareOptions, LoadOptions, flag
+from permlm.cli.common import Corpus, Flags, Json, given, print_columns, print_json
+from permlm.settings import CompareOptions, LoadOptions
 
 
 def compare(
@@ -28,9 +26,8 @@ def compare(
     Example: permlm compare texts/ --out study --seeds 3
     """
     from permlm.studies.compare import study
-    from permlm.training.plan import read_options
 
-    comparison = study.compare(corpus, out, read_options(CompareOptions, given(options)))
+    comparison = study.compare(corpus, out, given(options))
     if json:
         for trial in comparison.trials:
             print_json(trial.as_json())
@@ -71,40 +68,15 @@ def explain(
         second_segment: The position at which a second segment starts.
         out: A new .svg or .png file to draw in.
     """
-    for name, value in {"layer": layer, "head": head, "top": top, "second_segment": second_segment}.items():
-        require(model or value is None, f"{flag(name)} needs --model")
-    require(not out or out.suffix.lower() in (".svg", ".png"), f"--out {out} must end in .svg or .png")
+    from permlm.studies.explain.study import explain
 
-    from permlm.storage import require_unused
-    from permlm.studies.explain.inspection import Inspector
-    from permlm.studies.explain.order import read_orders, split_text
-    from permlm.studies.explain.page import page_of
-    from permlm.text.decoding import check_text
-
-    check_text(text, "the text")
-    if out:
-        require_unused(out)
-    if model is None:
-        orders, inspections = read_orders(split_text(text), order or [], cut, seed), []
-    else:
-        lm = open_model(model, options)
-        inspector = Inspector.of(lm._model, layer, head, top, second_segment)
-        ids = lm.tokenizer.encode(text)
-        orders = read_orders(list(map(lm.tokenizer.piece, ids)), order or inspector.only_orders(ids), cut, seed)
-        inspections = [inspector(ids, one) for one in orders]
-
-    if out:
-        from permlm.studies.explain.picture import draw_picture
-
-        draw_picture(page_of(orders, inspections), out)
-        say(f"Wrote {out}")
+    view = {"layer": layer, "head": head, "top": top, "second_segment": second_segment}
+    explanation = explain(text, order or [], cut, seed, model, given(options), view, out)
     if json:
-        for number, one in enumerate(orders):
-            print_json(one.as_json() | (inspections[number].as_json() if inspections else {}))
+        for row in explanation.as_json():
+            print_json(row)
     elif not out:
-        from permlm.studies.explain.terminal import draw_text
-
-        print(*draw_text(page_of(orders, inspections), shutil.get_terminal_size((120, 24)).columns), sep="\n")
+        print(*explanation.as_text(shutil.get_terminal_size((120, 24)).columns), sep="\n")
 
 
 COMMANDS: list[Callable[..., None]] = [compare, explain]

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import chain, tee
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+import permlm
 from permlm.cli.common import (
     Encoding,
     Flags,
@@ -24,8 +25,10 @@ from permlm.cli.common import (
     texts_of,
 )
 from permlm.console import printable, say
-from permlm.errors import PermlmError, require
+from permlm.errors import PermlmError
 from permlm.settings import DataOptions, EvaluateOptions, LoadOptions
+
+_PROMPTS_AT_ONCE = 16
 
 
 def evaluate(
@@ -66,27 +69,18 @@ def predict(
     Args:
         out: A new CSV file, for the predictions beside the input's columns.
     """
-    from permlm.storage import require_unused
-    from permlm.tasks.catalogue import predict_file
-    from permlm.tasks.sheet import write_predictions
-
+    rows = open_model(model, options).predict_file(input, **given(reading))
     if out:
-        require(
-            out.suffix.lower() in (".csv", ".tsv"), f"--out {out} must end in .csv or .tsv; for JSON Lines, use --json"
-        )
-        require_unused(out)
-    rows = predict_file(open_model(model, options)._model, input, reading or DataOptions())
-    if out:
-        say(f"Wrote {write_predictions(out, ((example.fields, found) for example, found in rows)):,} row(s) to {out}")
+        say(f"Wrote {permlm.write_predictions(rows, out):,} row(s) to {out}")
         return
-    for example, prediction in rows:
+    for row in rows:
         if json:
-            print_json({f"input_{k}" if k in prediction else k: v for k, v in example.fields.items()} | prediction)
+            print_json({f"input_{k}" if k in row.result else k: v for k, v in row.fields.items()} | row.result)
             continue
-        answer = next(iter(prediction.values()))
+        answer = next(iter(row.result.values()))
         if isinstance(answer, list):
             answer = "; ".join("{label} {start}-{end} {text}".format(**span) for span in answer)
-        print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, example.summary)
+        print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, row.text)
 
 
 def fill(
@@ -114,18 +108,21 @@ def fill(
     """
     lm = open_model(model, options)
     candidates = [entry.split("|") for entry in candidate] if candidate else None
-    for number, (line, place) in enumerate(texts_of(text, encoding), 1):
-        if place and not line.strip():
+    piped = text == "-"
+    for number, line in enumerate(texts_of(text, encoding), 1):
+        if piped and not line.strip():
             continue
         try:
             fillings: Any = lm.fill(line, top, beam=beam, rank=rank, candidates=candidates)
         except PermlmError as error:
-            raise PermlmError(f"{place}{error}") from error
+            if piped:
+                raise error.at(f"standard input, line {number}") from error
+            raise
         for filling in fillings:
             if json:
-                print_json(asdict(filling) | ({"line": number} if place else {}))
+                print_json(asdict(filling) | ({"line": number} if piped else {}))
             else:
-                print_columns(*[number] * bool(place), f"{filling.log_prob:.3f}", filling.text)
+                print_columns(*([number] if piped else []), f"{filling.log_prob:.3f}", filling.text)
         sys.stdout.flush()
 
 
@@ -155,14 +152,9 @@ def score(
         seed: Of the random orders.
         per_token: Also give each token's log-probability and characters.
     """
-    from permlm.inference.score import Scorer, Totals
-    from permlm.text.decoding import TextFile
-    from permlm.text.rows import input_rows
-
-    scorer, totals = Scorer(open_model(model, options)._model, method, orders, seed, per_token), Totals()
-    rows, again = tee(input_rows(TextFile(Path(input), encoding), text_field))
-    for result, row in zip(scorer((row.text, row.context(context)) for row in rows), again, strict=True):
-        totals.add(result)
+    how: dict[str, Any] = {"orders": orders, "seed": seed, "per_token": per_token, "context": context}
+    for row in open_model(model, options).score_file(input, method, text_field=text_field, encoding=encoding, **how):
+        result = row.result
         if json:
             print_json(row.fields | {k: v for k, v in asdict(result).items() if k != "tokens" or per_token})
             continue
@@ -171,7 +163,6 @@ def score(
         )
         for token in result.tokens or []:
             print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
-    say(totals.describe(method))
 
 
 def generate(
@@ -207,24 +198,21 @@ def generate(
         suffix: Text to write towards.
         reencode_every: Read all text so far in both directions again, after every so many tokens.
     """
-    from permlm.inference.generate import BATCH_ROWS, Generator
-    from permlm.inference.questions import in_blocks
-    from permlm.inference.sampling import Sampling
-
-    sampling = Sampling(temperature, top_k, top_p, seed, repetition_penalty)
-    writer = Generator(open_model(model, options)._model, sampling, max_tokens, min_tokens, suffix, reencode_every)
+    lm, how = open_model(model, options), dict[str, Any](temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    how |= {"repetition_penalty": repetition_penalty, "min_tokens": min_tokens, "suffix": suffix}
+    how |= {"reencode_every": reencode_every, "full": True}
     if text != "-" and not json:
-        pieces = writer.stream(text)
-        for piece in chain([text + next(pieces, "")], pieces, [writer.ending, "\n"]):
+        for piece in lm.stream(text, max_tokens, **how):
             print(printable(piece), end="", flush=True)
+        print()
         return
-    for prompts in in_blocks((line for line, _ in texts_of(text, encoding)), BATCH_ROWS):
-        for prompt, written in zip(prompts, writer(prompts), strict=True):
-            whole = prompt + written + writer.ending
+    prompts = iter(texts_of(text, encoding))
+    while generations := lm.generate(list(islice(prompts, _PROMPTS_AT_ONCE)), max_tokens, **how):
+        for generation in generations:
             if json:
-                print_json({"prompt": prompt, "continuation": written, "text": whole})
+                print_json(asdict(generation))
             else:
-                print_columns(whole)
+                print_columns(generation.text)
 
 
 def embed(
@@ -248,14 +236,8 @@ def embed(
         pooling: The mean of the tokens' states, or the state of <cls>.
         per_token: One vector a token. FILE.offsets.npy then has each one's line (from 0), start and end.
     """
-    from permlm.inference.arrays import write_embeddings
-    from permlm.storage import require_unused
-    from permlm.text.decoding import TextFile
-    from permlm.text.rows import input_rows
-
-    require_unused(out)
-    texts = (row.text for row in input_rows(TextFile(Path(input), encoding), text_field))
-    n_vectors = write_embeddings(open_model(model, options)._model, texts, out, None if per_token else pooling)
+    lm = open_model(model, options)
+    n_vectors = lm.embed_file(input, out, pooling, per_token=per_token, text_field=text_field, encoding=encoding)
     say(f"Wrote {n_vectors:,} vector(s) to {out}")
 
 
@@ -270,9 +252,6 @@ def export(
         format: onnx gives the encoder, with its task head if it has one.
         out: A new or empty folder; for onnx, also a FILE.onnx.
     """
-    from permlm.storage import require_unused
-
-    require_unused(out)
     open_model(model, options).export(out, format)
     say(f"Wrote {out}")
 

@@ -4,9 +4,12 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-from permlm.formats.model import Model
+import torch
+
 from permlm.formats.onnx import write_onnx
 from permlm.formats.transformers import write_transformers
+from permlm.runtime.determinism import own_randomness
+from permlm.runtime.model import Model
 from permlm.settings import check_choice
 from permlm.storage import PARTIAL, require_unused, staged
 
@@ -16,11 +19,12 @@ Format = Literal["transformers", "onnx"]
 def export_model(model: Model, format: Format, out: Path) -> None:
     check_choice("format", format, Format)
     require_unused(out)
-    if format == "onnx" and out.suffix == ".onnx":
-        return _export_beside(model, out)
-    with staged(out) as draft:
-        draft.mkdir()
-        (write_onnx if format == "onnx" else write_transformers)(model, draft)
+    with own_randomness(torch.device("cpu")):
+        if format == "onnx" and out.suffix == ".onnx":
+            return _export_beside(model, out)
+        with staged(out) as draft:
+            draft.mkdir()
+            (write_onnx if format == "onnx" else write_transformers)(model, draft)
 
 
 def _export_beside(model: Model, out: Path) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, HubError
 
 
 class Folder:
@@ -21,7 +21,7 @@ class Folder:
     def need(self, *names: str) -> Path:
         path = self.first(*names)
         if path is None:
-            raise PermlmError(f"{self} lacks {' or '.join(names)}")
+            raise FormatError(f"{self} lacks {' or '.join(names)}")
         return path
 
 
@@ -43,7 +43,7 @@ class Hub(Folder):
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError as error:
-            raise PermlmError(f"the hub has no revision {self.revision!r} of {self.name}") from error
+            raise HubError(f"the hub has no revision {self.revision!r} of {self.name}") from error
         except Exception as error:  # the client lets its HTTP library's errors through
             self._note(error.__cause__ or error)
             return None
@@ -62,7 +62,7 @@ class Hub(Folder):
 
     def need(self, *names: str) -> Path:
         path = self.first(*names)
-        require(
+        HubError.require(
             path or not self._trouble,
             f"cannot open {self}: it is no local file or folder, its {names[0]} is not in the Hugging Face cache, "
             f"and {self._trouble}",

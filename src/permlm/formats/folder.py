@@ -10,18 +10,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from permlm.errors import require
-from permlm.formats.model import Model, Pretraining, fill_weights, skeleton
+from permlm.errors import FormatError, UnsupportedError
+from permlm.formats.families import FAMILIES
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.weights import fill_weights, skeleton
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.vocabulary import read_tokenizer
 
 MODEL_FILE = "permlm.json"
 WEIGHTS_FILE = "model.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -36,12 +38,27 @@ def describe(model: Model) -> dict[str, Any]:
 
 def described(description: dict[str, Any], tokenizer: Tokenizer) -> Model:
     """The skeleton of the model that `describe` was given."""
+    if description["format_version"] == 1:
+        description = _from_version_1(description)
+    family = description["network"]["family"]
+    UnsupportedError.require(family in FAMILIES, f"unknown family {family!r}")
     head = None if description["head"] is None else HeadConfig(**description["head"])
     model = skeleton(
         NetworkConfig(**description["network"]), tokenizer, Pretraining(**description["pretraining"]), head
     )
     model.card = description["card"]
     return model
+
+
+def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 named neither the family nor the kind of head. It had four families and five tasks."""
+    network, head = description["network"], description["head"]
+    by_segments = {0: "distilbert", 1: "roberta"}.get(network["n_segments"], "bert")
+    family = FAMILIES["xlnet" if network["positions"] == "relative" else by_segments]
+    network = {"family": family.model_type} | family.architecture | network
+    if head is not None:
+        head = head | {"kind": {"tag": "token", "qa": "span", "choice": "choice"}.get(head["task"], "sequence")}
+    return description | {"network": network, "head": head}
 
 
 def write_model(model: Model, folder: Path) -> None:
@@ -60,7 +77,9 @@ def read_model(folder: Path) -> Model:
         model = described(description, tokenizer)
     weights = read_tensors(folder / WEIGHTS_FILE)
     extra = sorted(weights.keys() - model.weights().keys())
-    require(not extra, f"{folder / WEIGHTS_FILE} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}")
+    FormatError.require(
+        not extra, f"{folder / WEIGHTS_FILE} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}"
+    )
     return fill_weights(model, weights, folder / WEIGHTS_FILE)
 
 

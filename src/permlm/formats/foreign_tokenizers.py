@@ -12,10 +12,11 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, UnsupportedError
+from permlm.formats.families import FAMILIES
 from permlm.formats.files import Folder
-from permlm.formats.model import Model
 from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model
 from permlm.storage import fields_of, read_bytes, read_json, write_json
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.no_tokenizer import NoTokenizer
@@ -47,7 +48,7 @@ def read_foreign_tokenizer(files: Folder, model_type: str) -> Tokenizer:
             lower, strip_accents = settings.get("do_lower_case", True), settings.get("strip_accents")
             built = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lower, strip_accents=strip_accents)
     except Exception as error:  # the library raises nothing more specific
-        raise PermlmError(f"{path} is not a valid vocabulary: {error}") from error
+        raise FormatError(f"{path} is not a valid vocabulary: {error}") from error
     return JsonTokenizer(built.to_str().encode(), path)
 
 
@@ -89,15 +90,15 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     if isinstance(tokenizer, NoTokenizer):
         say("The model has no tokenizer, so none is written")
         return
-    special, name, segments = tokenizer.special, tokenizer.piece, config.relative or config.n_segments > 1
+    special, name, segments = tokenizer.special, tokenizer.piece, config.has_segments
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
-        "padding_side": "left" if config.relative and special.layout == "xlnet" else "right",
+        "padding_side": "left" if FAMILIES[config.family].pads_left and special.layout == "xlnet" else "right",
     }
     settings |= {f"{role}_token": name(getattr(special, role)) for role in ("cls", "sep", "pad", "mask")}
     settings |= {} if special.unknown is None else {"unk_token": name(special.unknown)}
-    settings |= {} if config.relative else {"model_max_length": config.max_positions}
+    settings |= {"model_max_length": config.position_limit} if config.position_limit else {}
     if isinstance(tokenizer, SentencePieceTokenizer):
         backend = _from_sentencepiece(tokenizer)
         (folder / tokenizer.file_name).write_bytes(tokenizer.serialised())
@@ -122,7 +123,7 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
 
 def _keep_units_apart(backend: tokenizers.Tokenizer, head: HeadConfig) -> None:
     """Make the tokenizer split text as the task's training did."""
-    if head.task == "tag":  # it is given one word at a time, and only those of spaced scripts start with a space
+    if head.kind == "token":  # it is given one word at a time, and only those of spaced scripts start with a space
         spaced = [
             normalizers.Strip(),
             normalizers.Prepend(" "),
@@ -137,7 +138,9 @@ def _keep_units_apart(backend: tokenizers.Tokenizer, head: HeadConfig) -> None:
 def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     proto, spec = tokenizer.proto, tokenizer.proto.normalizer_spec
     is_unigram = proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM
-    require(is_unigram, "only SentencePiece's unigram models can be written as tokenizer.json, and this is not one")
+    UnsupportedError.require(
+        is_unigram, "only SentencePiece's unigram models can be written as tokenizer.json, and this is not one"
+    )
     split_again = tokenizer.split_again
     pieces = [(entry.piece, _NEVER if i in split_again else entry.score) for i, entry in enumerate(proto.pieces)]
     model = tokenizers.models.Unigram(pieces, tokenizer.special.unknown, proto.trainer_spec.byte_fallback)

@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, SettingsError
 from permlm.formats.files import Folder, Hub
 from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_model
 from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenizer
-from permlm.formats.model import Model
 from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
 from permlm.formats.transformers import WEIGHT_FILES, read_transformers, read_transformers_tokenizer
+from permlm.runtime.model import Model
 from permlm.storage import read_bytes, read_json
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.normalise import Rules
@@ -28,13 +28,13 @@ def load_model(name: str, revision: str | None = None) -> Model:
         return read_transformers(Hub(name, revision))
     if (path / MODEL_FILE).is_file():
         return read_model(path)
-    require(not (path / "run.json").is_file(), f"{path} is a run that has not saved a model yet")
+    FormatError.require(not (path / "run.json").is_file(), f"{path} is a run that has not saved a model yet")
     has_weights = path.is_dir() and Folder(path).first(*WEIGHT_FILES)
     if not has_weights and is_tensorflow(path):
         return read_tensorflow(path)
     if (path / "config.json").is_file():
         return read_transformers(Folder(path))
-    raise PermlmError(
+    raise FormatError(
         f"{path} is not a model: expected a folder with {MODEL_FILE} and {WEIGHTS_FILE}, a transformers folder with "
         "config.json, or a TensorFlow checkpoint in a folder or a zip"
     )
@@ -71,9 +71,9 @@ def _local(name: str, revision: str | None) -> Path | None:
     """None for a Hugging Face name. What can only be a mistyped path is not sent to the hub."""
     path = Path(name).expanduser()
     if name and os.path.exists(path):
-        require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
+        SettingsError.require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
         return path
     in_local_folder = "/" in name and os.path.isdir(path.parent)
     could_be_remote = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS) and not in_local_folder
-    require(could_be_remote, f"{name or repr(name)} does not exist")
+    FormatError.require(could_be_remote, f"{name or repr(name)} does not exist")
     return None

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from permlm.console import say
-from permlm.errors import import_extra, require
+from permlm.errors import UnsupportedError, import_extra
 from permlm.formats.foreign_tokenizers import write_foreign_tokenizer
-from permlm.formats.model import Model
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
+from permlm.runtime.model import Model
+from permlm.runtime.weights import rebuilt
 from permlm.storage import write_json
 
 FORMAT_VERSION = 1  # of task.json
@@ -56,42 +58,50 @@ class _Graph(nn.Module):
 def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> None:
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
-    graph, config = _Graph(model).eval(), model.network.config
-    longest = None if config.relative else config.max_positions
+    # A plain twin on the CPU, which shares the weights where it can. The caller's model is left as it is.
+    model = rebuilt(model, model.network.config, {name: weight.cpu() for name, weight in model.weights().items()})
+    graph, longest = _Graph(model).eval(), model.network.config.position_limit
     example = _inputs(model, 2, min(7, longest or 7))
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}
-    large = sum(weight.nbytes for weight in model.weights().values()) > _LARGEST_FILE
-    kernel, model.network.kernel = model.network.kernel, "plain"
-    try:
-        # The exporter is talkative about things that a user cannot act on.
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            logging.disable(logging.WARNING)
-            torch.onnx.export(
-                graph,
-                (),
-                folder / file_name,
-                kwargs=example,
-                output_names=graph.outputs,
-                dynamic_shapes=dict.fromkeys(example, axes),
-                external_data=large,
-            )
-    finally:
-        logging.disable(logging.NOTSET)
-        model.network.kernel = kernel
+    with torch.no_grad(), _quietly():
+        torch.onnx.export(
+            graph,
+            (),
+            folder / file_name,
+            kwargs=example,
+            output_names=graph.outputs,
+            dynamo=True,
+            dynamic_shapes=dict.fromkeys(example, axes),
+            external_data=sum(weight.nbytes for weight in model.weights().values()) > _LARGEST_FILE,
+        )
 
     session, worst = runtime.InferenceSession(folder / file_name, providers=["CPUExecutionProvider"]), 0.0
     for rows, length in ((1, _N_STARTS), (3, min(150, longest or 150))):
         inputs = _inputs(model, rows, min(length, longest or length))
         found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         with torch.no_grad():
-            expected = graph(**{name: tensor.to(model.network.device) for name, tensor in inputs.items()})
+            expected = graph(**inputs)
         for theirs, ours in zip(found, expected, strict=True):
-            worst = float(np.max([worst, np.abs(theirs - ours.cpu().numpy()).max()]))
-    require(worst <= _TOLERANCE, f"onnxruntime's results differ from ours by {worst:.2g}, so nothing was written")
+            worst = float(np.max([worst, np.abs(theirs - ours.numpy()).max()]))
+    UnsupportedError.require(
+        worst <= _TOLERANCE, f"onnxruntime's results differ from ours by {worst:.2g}, so nothing was written"
+    )
     say(f"Checked against onnxruntime: the largest difference is {worst:.1g}")
     write_foreign_tokenizer(model, folder)
     if model.head is not None:
         write_json(folder / "task.json", {"format_version": FORMAT_VERSION} | asdict(model.head.config))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter is talkative about things that a user cannot act on."""
+    callers_level = logging.root.manager.disable
+    logging.disable(max(callers_level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(callers_level)
 
 
 def _inputs(model: Model, rows: int, length: int) -> dict[str, Tensor]:
@@ -102,8 +112,6 @@ def _inputs(model: Model, rows: int, length: int) -> dict[str, Tensor]:
     inputs = {
         "input_ids": torch.randint(config.vocab_size, (rows, length), generator=generator),
         "attention_mask": mask,
-        "token_type_ids": torch.randint(
-            3 if config.relative else max(1, config.n_segments), mask.shape, generator=generator
-        ),
+        "token_type_ids": torch.randint(max(1, config.n_segments), mask.shape, generator=generator),
     }
     return inputs | ({"answer_mask": mask.clone()} if isinstance(model.head, SpanHead) else {})

@@ -14,11 +14,12 @@ from typing import IO, Any
 from torch import Tensor
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
-from permlm.formats.model import Model, Pretraining, check_tensor, fill_weights, skeleton
+from permlm.errors import FormatError, UnsupportedError
+from permlm.formats.families.xlnet import refuse_other_mathematics
 from permlm.formats.tf_bundle import Entry, read_index, read_tensor
-from permlm.formats.xlnet import refuse_other_mathematics
 from permlm.model.config import NetworkConfig
+from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import XLNET_RULES
@@ -86,19 +87,23 @@ class _Release:
         return f"{name} in {self.path}" if self.archive else str(self.path / name)
 
     def size(self, name: str) -> int:
-        require(name in self.names(), f"{self.describe(name)} is missing")
+        FormatError.require(name in self.names(), f"{self.describe(name)} is missing")
         if not self.archive:
             return (self.path / name).stat().st_size
         member = self.archive.getinfo(name)
         most = 2**20 + _MOST_COMPRESSION * min(member.compress_size, self.path.stat().st_size)
-        require(member.file_size <= most, f"{self.describe(name)} claims {member.file_size:,} bytes, which cannot be")
+        FormatError.require(
+            member.file_size <= most, f"{self.describe(name)} claims {member.file_size:,} bytes, which cannot be"
+        )
         return member.file_size
 
     def open(self, name: str) -> IO[bytes]:
         return self.archive.open(name) if self.archive else (self.path / name).open("rb")
 
     def read(self, name: str) -> bytes:
-        require(self.size(name) <= _SMALL_FILE_BYTES, f"{self.describe(name)} is too large to be what its name says")
+        FormatError.require(
+            self.size(name) <= _SMALL_FILE_BYTES, f"{self.describe(name)} is too large to be what its name says"
+        )
         with self.open(name) as file:
             return file.read(_SMALL_FILE_BYTES)
 
@@ -112,10 +117,12 @@ class _Release:
     def index(self) -> str:
         """The checkpoint's index file, whatever its name; of a run's many, the one with the highest step."""
         found = [name for name in self.names() if name.endswith(".index")]
-        require(found, f"{self.path} has no TensorFlow checkpoint: no file in it ends in .index")
+        FormatError.require(found, f"{self.path} has no TensorFlow checkpoint: no file in it ends in .index")
         found = [name for name in found if "/" not in name] or found
         stems = {re.sub(r"-\d+\.index$", "", name) for name in found}
-        require(len(stems) == 1, f"{self.path} has several checkpoints ({', '.join(found[:4])}); name one .index file")
+        FormatError.require(
+            len(stems) == 1, f"{self.path} has several checkpoints ({', '.join(found[:4])}); name one .index file"
+        )
         return max(found, key=lambda name: (len(name), name))
 
     def tokenizer(self, index: str) -> Tokenizer:
@@ -144,7 +151,7 @@ def _opened(path: Path) -> Iterator[tuple[_Release, str]]:
         RuntimeError,
         OverflowError,
     ) as error:
-        raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
+        raise FormatError(f"{path} is truncated or corrupt: {error}") from error
 
 
 def is_tensorflow(path: Path) -> bool:
@@ -164,7 +171,7 @@ def read_tensorflow(path: Path) -> Model:
         entries, n_shards = read_index(release.read(index), source)
         settings = release.beside(index, "xlnet_config.json", "config.json")
         if settings is None:
-            raise PermlmError(f"{path} lacks xlnet_config.json, which names the activation; copy it from the release")
+            raise FormatError(f"{path} lacks xlnet_config.json, which names the activation; copy it from the release")
         sizes = _sizes(entries, source)
         with fields_of(Path(release.describe(settings))):
             config = _config(json.loads(release.read(settings)), sizes)
@@ -187,14 +194,14 @@ def read_tensorflow(path: Path) -> Model:
 
 
 def _entry_name(variable: str, entries: dict[str, Entry], source: str) -> str:
-    require(variable in entries, f"{source} lacks the tensor {variable}")
+    FormatError.require(variable in entries, f"{source} lacks the tensor {variable}")
     return variable
 
 
 def _sizes(entries: dict[str, Entry], source: str) -> dict[str, Any]:
     def shape(variable: str, n_dimensions: int) -> tuple[int, ...]:
         found = entries[_entry_name(_BODY + variable, entries, source)].shape
-        require(len(found) == n_dimensions, f"{source}: {variable} has the wrong shape {list(found)}")
+        FormatError.require(len(found) == n_dimensions, f"{source}: {variable} has the wrong shape {list(found)}")
         return found
 
     vocab_size, width = shape("word_embedding/lookup_table", 2)
@@ -214,7 +221,9 @@ def _sizes(entries: dict[str, Entry], source: str) -> dict[str, Any]:
 def _config(settings: dict[str, Any], sizes: dict[str, Any]) -> NetworkConfig:
     refuse_other_mathematics(settings)
     activation = {"gelu": "gelu_tanh", "relu": "relu"}.get(settings["ff_activation"])
-    require(activation, f"ff_activation {settings['ff_activation']!r} is not supported, only gelu and relu")
+    UnsupportedError.require(
+        activation, f"ff_activation {settings['ff_activation']!r} is not supported, only gelu and relu"
+    )
     stated = {"n_layer": "n_layers", "d_model": "width", "n_head": "n_heads", "d_head": "head_width"}
     for theirs, ours in (stated | {"d_inner": "ff_width", "n_token": "vocab_size"}).items():
         if settings.get(theirs, sizes[ours]) != sizes[ours]:

@@ -10,31 +10,38 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, UnsupportedError
 from permlm.storage import staged
+
+_SAFE_UNPICKLER = "2.10"
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    require(path.is_file(), f"{path} is missing")
+    FormatError.require(path.is_file(), f"{path} is missing")
     if path.suffix != ".safetensors":
         return _read_pickled(path)
     try:
         return safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, OSError) as error:
-        raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
+        raise FormatError(f"{path} is truncated or corrupt: {error}") from error
 
 
 def _read_pickled(path: Path) -> dict[str, Tensor]:
+    UnsupportedError.require(
+        torch.__version__ >= _SAFE_UNPICKLER,
+        f"{path} is a pickle, which can run code under torch {torch.__version__} (CVE-2026-24747); "
+        f"install torch {_SAFE_UNPICKLER} or later, or use a model.safetensors",
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        raise PermlmError(
+        raise FormatError(
             f"{path} is corrupt, or holds objects that would run code; permlm reads only tensors"
         ) from error
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise PermlmError(f"{path} is truncated or corrupt: {error}") from error
-    require(isinstance(content, dict), f"{path} does not hold named tensors")
+        raise FormatError(f"{path} is truncated or corrupt: {error}") from error
+    FormatError.require(isinstance(content, dict), f"{path} does not hold named tensors")
     return {name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)}
 
 

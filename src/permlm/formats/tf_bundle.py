@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, PermlmError, UnsupportedError
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -33,38 +33,42 @@ class Entry(NamedTuple):
 
 def read_index(data: bytes, source: str) -> tuple[dict[str, Entry], int]:
     """The entries by name, and the number of data files."""
-    require(data.endswith(_MAGIC) and len(data) >= _FOOTER_BYTES, f"{source} is truncated, or not a checkpoint index")
+    FormatError.require(
+        data.endswith(_MAGIC) and len(data) >= _FOOTER_BYTES, f"{source} is truncated, or not a checkpoint index"
+    )
     try:
         _, _, after_first_handle = _handle(data, len(data) - _FOOTER_BYTES)
         table: dict[bytes, bytes] = {}
         end_of_last = 0
         for _, handle in _block(data, *_handle(data, after_first_handle)[:2]):
             offset, size, _ = _handle(handle, 0)
-            require(offset >= end_of_last, "its blocks overlap")
+            FormatError.require(offset >= end_of_last, "its blocks overlap")
             table.update(_block(data, offset, size))
             end_of_last = offset + size
         header = dict(_fields(table.pop(b"")))
-        require(not header.get(2), "it is big-endian")
+        UnsupportedError.require(not header.get(2), "it is big-endian")
         return {name.decode(): _entry(value) for name, value in table.items()}, int(header.get(1, 1))
     except (PermlmError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise PermlmError(f"{source} is corrupt: {error}") from error
+        raise FormatError(f"{source} is corrupt: {error}") from error
 
 
 def read_tensor(file: IO[bytes], file_size: int, name: str, entry: Entry, source: str) -> Tensor:
-    require(entry.dtype in _DTYPES and not entry.sliced, f"{source}: {name} is not a whole tensor of floats")
+    FormatError.require(
+        entry.dtype in _DTYPES and not entry.sliced, f"{source}: {name} is not a whole tensor of floats"
+    )
     dtype = _DTYPES[entry.dtype]
     # Before any memory is taken, the claimed size must agree with the shape and fit in the file.
     fits_shape = 0 < entry.size == math.prod(entry.shape) * dtype.itemsize
-    require(fits_shape, f"{source}: {name} claims {entry.size:,} bytes for the shape {list(entry.shape)}")
-    require(entry.offset + entry.size <= file_size, f"{source} is truncated: {name} lies beyond its end")
+    FormatError.require(fits_shape, f"{source}: {name} claims {entry.size:,} bytes for the shape {list(entry.shape)}")
+    FormatError.require(entry.offset + entry.size <= file_size, f"{source} is truncated: {name} lies beyond its end")
     file.seek(entry.offset)
     content, checksum = np.empty(entry.size, np.uint8), 0
     for start in range(0, entry.size, _CHUNK_BYTES):
         chunk = file.read(length := min(_CHUNK_BYTES, entry.size - start))
-        require(len(chunk) == length, f"{source} is truncated inside {name}")
+        FormatError.require(len(chunk) == length, f"{source} is truncated inside {name}")
         content[start : start + length] = np.frombuffer(chunk, np.uint8)
         checksum = google_crc32c.extend(checksum, chunk)
-    require(_masked(checksum) == entry.checksum, f"{source} is corrupt: {name} fails its checksum")
+    FormatError.require(_masked(checksum) == entry.checksum, f"{source} is corrupt: {name} fails its checksum")
     return torch.from_numpy(content).view(dtype).view(entry.shape)
 
 
@@ -90,14 +94,14 @@ def _block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]
     """Keys and values. Each key is stored as the part in which it differs from the one before."""
     block, checksum = data[offset : offset + size + 1], data[offset + size + 1 : offset + size + 5]
     sound = len(checksum) == 4 and _masked(google_crc32c.value(block)) == int.from_bytes(checksum, "little")
-    require(sound, f"the block at byte {offset} fails its checksum")
-    require(block[-1] == 0, "it is compressed, which TensorFlow's own writer never does")
+    FormatError.require(sound, f"the block at byte {offset} fails its checksum")
+    UnsupportedError.require(block[-1] == 0, "it is compressed, which TensorFlow's own writer never does")
     end, at, key = size - 4 - 4 * int.from_bytes(block[-5:-1], "little"), 0, b""
     while at < end:
         n_shared, n_new, at = _handle(block, at)
         n_value, at = _varint(block, at)
         key = key[:n_shared] + block[at : at + n_new]
-        require(len(key) <= 4096, "a tensor's name is too long")
+        FormatError.require(len(key) <= 4096, "a tensor's name is too long")
         at += n_new + n_value
         yield key, block[at - n_value : at]
 
@@ -120,9 +124,9 @@ def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
 def _entry(message: bytes) -> Entry:
     fields = dict(_fields(message))
     shape = fields.get(2, b"")
-    require(isinstance(shape, bytes), "a shape is malformed")
+    FormatError.require(isinstance(shape, bytes), "a shape is malformed")
     assert isinstance(shape, bytes)
     sizes = [dict(_fields(size)).get(1, 0) for _, size in _fields(shape) if isinstance(size, bytes)]
-    require(len(sizes) <= 8, "a shape has too many dimensions")
+    FormatError.require(len(sizes) <= 8, "a shape has too many dimensions")
     dtype, shard, offset, size, checksum = (int(fields.get(number, 0)) for number in (1, 3, 4, 5, 6))
     return Entry(dtype, tuple(map(int, sizes)), shard, offset, size, checksum, sliced=7 in fields)

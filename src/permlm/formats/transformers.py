@@ -9,48 +9,38 @@ import torch
 from torch import Tensor
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
-from permlm.formats.bert import Bert, DistilBert, Roberta
-from permlm.formats.family import Family
+from permlm.errors import FormatError, NewerFormatError, UnsupportedError
+from permlm.formats.families import FAMILIES
+from permlm.formats.families.family import HEAD_CLASSES, Family
 from permlm.formats.files import Folder
 from permlm.formats.foreign_tokenizers import read_foreign_tokenizer, write_foreign_tokenizer
-from permlm.formats.model import Model, Pretraining, check_tensor, fill_weights, skeleton
 from permlm.formats.tensors import read_tensors, write_tensors
-from permlm.formats.xlnet import XLNet
-from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of, read_json, write_json
 from permlm.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1  # of what we add to config.json, under "permlm"
-_FAMILIES = {family.model_type: family for family in (XLNet(), Bert(), Roberta(), DistilBert())}
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_CLASSES = {
-    "classify": "ForSequenceClassification",
-    "regress": "ForSequenceClassification",
-    "tag": "ForTokenClassification",
-    "qa": "ForQuestionAnswering",
-    "choice": "ForMultipleChoice",
-}
-
-
-def family_of(config: NetworkConfig) -> Family:
-    return _FAMILIES["xlnet" if config.relative else {0: "distilbert", 1: "roberta"}.get(config.n_segments, "bert")]
+# The task that a foreign head of each kind is taken to serve.
+_TASKS = {"sequence": "classify", "choice": "choice", "token": "tag", "span": "qa"}
+_LABELLED = ("sequence", "token")
 
 
 def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
     settings = read_json(path := files.need("config.json"))
     model_type = str(settings.get("model_type", "xlnet" if "d_inner" in settings else None))
-    require(
-        model_type in _FAMILIES,
-        f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(_FAMILIES)}",
+    UnsupportedError.require(
+        model_type in FAMILIES,
+        f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(FAMILIES)}",
     )
-    return path, settings, _FAMILIES[model_type]
+    return path, settings, FAMILIES[model_type]
 
 
 def read_transformers_tokenizer(files: Folder) -> Tokenizer:
@@ -68,21 +58,25 @@ def read_transformers(files: Folder) -> Model:
         stored = any(name.startswith(tuple(family.lm_names.values())) for name in tensors)
         config = family.read_config(settings, tokenizer, lm_head=stored or architecture == family.lm_class)
         ours = settings.get("permlm", {})
-        require(ours.get("format_version", 1) <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm")
+        NewerFormatError.require(
+            ours.get("format_version", 1) <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm"
+        )
         config = replace(config, tied_biases=bool(ours.get("tied_biases")) and _biases_agree(tensors))
-        pretraining = Pretraining(**ours["pretraining"]) if ours else _foreign_pretraining(config, settings)
+        pretraining = Pretraining(**ours["pretraining"]) if ours else family.pretraining(config, settings)
         head = _read_head(family, architecture, settings, tensors)
     model, weights = skeleton(config, tokenizer, pretraining, head), {}
     for name, expected in model.weights().items():
         theirs = family.their_name(name, head)
-        require(theirs in tensors, f"{source} lacks the tensor {theirs}")
+        FormatError.require(theirs in tensors, f"{source} lacks the tensor {theirs}")
         shape = family.their_shape(name, tuple(expected.shape), config)
         weights[name] = family.to_ours(name, check_tensor(tensors.pop(theirs), shape, theirs, source))
     for name, tensor in tensors.items():
         layer = re.search(r"\.layer\.(\d+)\.", name)
-        require(not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says")
+        FormatError.require(
+            not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says"
+        )
         untied = name == family.output_matrix and not torch.equal(tensor, weights["network.embeddings.tokens.weight"])
-        require(
+        UnsupportedError.require(
             not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported"
         )
     return fill_weights(model, weights, source)
@@ -95,7 +89,7 @@ def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor
         index = read_json(path)
         with fields_of(path):
             names = sorted(set(index["weight_map"].values()))
-            require(all(Path(name).name == name for name in names), "it names a file outside its folder")
+            FormatError.require(all(Path(name).name == name for name in names), "it names a file outside its folder")
         shards = [files.need(name) for name in names]
     found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
     bare = not any(name.startswith(f"{family.body}.{family.body_names['embeddings.tokens']}") for name in found)
@@ -118,56 +112,51 @@ def _biases_agree(tensors: dict[str, Tensor]) -> bool:
     return all(first in tensors and torch.equal(tensors[name], tensors[first]) for name, first in copies.items())
 
 
-def _foreign_pretraining(config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
-    if config.relative:
-        return Pretraining("plm", mem_len=settings.get("mem_len") or 384)
-    return Pretraining("mlm", seq_len=config.max_positions)
-
-
 def _read_head(
     family: Family, architecture: str, settings: dict[str, Any], tensors: dict[str, Tensor]
 ) -> HeadConfig | None:
-    task: Any = next((task for task, ending in _CLASSES.items() if ending in architecture), None)
-    if task is None:
+    kind: Any = next((kind for kind, ending in HEAD_CLASSES.items() if ending in architecture), None)
+    if kind is None:
         return None
     if settings.get("problem_type") == "multi_label_classification":
         say("This checkpoint's head gives several labels a text, which permlm does not do: it is read as an encoder")
         return None
     names = settings.get("id2label") or {str(index): f"LABEL_{index}" for index in range(settings.get("num_labels", 2))}
-    labels = [str(names[str(index)]) for index in range(len(names))] if task in ("classify", "tag") else []
-    if task == "classify" and len(labels) == 1:
+    task, labels = _TASKS[kind], [str(names[str(n)]) for n in range(len(names))] if kind in _LABELLED else []
+    if kind == "sequence" and len(labels) == 1:
         task, labels = "regress", []
-    style: dict[str, Any] = dict(family.head_style(settings), end_given_start="qa_outputs.weight" not in tensors)
+    style: dict[str, Any] = dict(family.read_head_style(settings), end_given_start="qa_outputs.weight" not in tensors)
     ours = settings.get("permlm", {}).get("head") or {}
-    return HeadConfig(task, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
+    if ours.get("kind") == kind and bool(ours["labels"]) == bool(labels):
+        task = ours["task"]
+    return HeadConfig(task, kind, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
 
 
 def write_transformers(model: Model, folder: Path) -> None:
     config, head = model.network.config, None if model.head is None else model.head.config
-    family = family_of(config)
+    family = FAMILIES[config.family]
     try:
         fits = config.n_heads * config.head_width == config.width
-        require(fits, f"it needs heads × head width ({config.n_heads} × {config.head_width}) = width ({config.width})")
+        UnsupportedError.require(
+            fits, f"it needs heads × head width ({config.n_heads} × {config.head_width}) = width ({config.width})"
+        )
         settings = family.write_config(config, head)
-    except PermlmError as error:
-        raise PermlmError(f"transformers cannot hold this model: {error}. --format onnx can") from error
+    except UnsupportedError as error:
+        raise UnsupportedError(f"transformers cannot hold this model: {error}. --format onnx can") from error
 
     architecture = family.lm_class if config.lm_head else f"{family.class_prefix}Model"
     if head:
-        simple = config.relative and head.task == "qa" and not head.end_given_start
-        architecture = family.class_prefix + _CLASSES[head.task] + "Simple" * simple
-        if head.task not in ("qa", "choice"):
+        architecture = family.head_class(head)
+        if head.kind in _LABELLED:
             labels = head.labels or ["value"]
             settings |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
     ours = {"format_version": FORMAT_VERSION, "tied_biases": config.tied_biases}
     settings |= {"model_type": family.model_type, "architectures": [architecture], "vocab_size": config.vocab_size}
     settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
-    if config.relative and model.pretraining.mem_len:
-        settings["mem_len"] = model.pretraining.mem_len
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
 
-    weights = {name: weight.detach() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
-    if head and head.task == "regress":
+    weights = {name: weight.detach().cpu() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
+    if head and (head.scale, head.offset) != (1, 0):
         weights["task.output.weight"] = weights["task.output.weight"] * head.scale
         weights["task.output.bias"] = weights["task.output.bias"] * head.scale + head.offset
     tensors = {
@@ -176,10 +165,9 @@ def write_transformers(model: Model, folder: Path) -> None:
     tensors = {name: tensor.clone() if name.endswith("_bias") else tensor for name, tensor in tensors.items()}
     for part in ("weight", "bias") if "qa_outputs.start.weight" in tensors else ():
         tensors[f"qa_outputs.{part}"] = torch.cat([tensors.pop(f"qa_outputs.{end}.{part}") for end in ("start", "end")])
-    if config.relative and not config.lm_head:
-        tensors["transformer.mask_emb"] = torch.zeros(1, 1, config.width)  # unused, but transformers expects it
+    family.write_extras(model, settings, tensors)
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", settings)
     write_foreign_tokenizer(model, folder)
-    if model.pretraining.objective == "clm" and head is None:
+    if not model.objective.sees_right and head is None:
         say("transformers has no left-to-right head for this network: use the export as an encoder")

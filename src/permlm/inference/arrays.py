@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from permlm.formats.model import Model
 from permlm.inference.embed import Pooling, embed, embed_tokens
-from permlm.inference.questions import in_blocks
+from permlm.runtime.batching import in_blocks
+from permlm.runtime.model import Model
 from permlm.storage import require_unused, staged
 
 _BLOCK_TEXTS = 256

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from permlm.formats.model import Model
-from permlm.inference.questions import by_length
-from permlm.inference.reading import empty_memory, overlapping, window_of
-from permlm.model.batch import Batch, filled, pad
+from permlm.runtime.batching import by_length, packed_batch
+from permlm.runtime.model import Model
+from permlm.runtime.windows import empty_memory, overlapping, window_of
 from permlm.settings import check_choice
 from permlm.text.tokenizer import Packed
 
@@ -80,23 +78,18 @@ def _pieces(model: Model, rows: Sequence[list[int]], with_cls: bool) -> Iterator
     for chosen in by_length([len(rows[text]) + 2 for text in short]):
         windows = [packed(rows[short[index]]) for index in chosen]
         with model.evaluating():
-            states_BTD = model.network(packed_batch(windows).to(model.network.device)).content
+            states_BTD = model.network(model.send(packed_batch(windows))).content
         for index, states, window in zip(chosen, states_BTD, windows, strict=True):
             yield piece(short[index], states, window, 0, len(rows[short[index]]))
 
     for text, ids in enumerate(rows):
         if len(ids) <= room:
             continue
-        memory = empty_memory(model) if model.network.config.relative else None
+        memory = empty_memory(model) if model.network.config.supports_memory else None
         parts = [(range(start, min(len(ids), start + room)),) * 2 for start in range(0, len(ids), room)]
         for seen, kept in overlapping(len(ids), room) if memory is None else parts:
             window = packed(ids[seen.start : seen.stop], ends_text=memory is None or seen.stop == len(ids))
             with model.evaluating():
-                output = model.network(packed_batch([window]).to(model.network.device), memory)
+                output = model.network(model.send(packed_batch([window])), memory)
             memory = output.memory
             yield piece(text, output.content[0], window, kept.start - seen.start, kept.stop - seen.start)
-
-
-def packed_batch(rows: Sequence[Packed]) -> Batch:
-    ids, segments = [row.ids for row in rows], pad([row.segments for row in rows])
-    return Batch(pad(ids), segments=segments if torch.any(segments) else None, real=filled(ids))

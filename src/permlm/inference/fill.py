@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from permlm.console import say
-from permlm.errors import require
-from permlm.formats.model import Model
+from permlm.errors import DataError, SettingsError
 from permlm.inference.gaps import Gaps, Template
-from permlm.inference.questions import Question, answer, require_answerable
-from permlm.inference.reading import closing, longest_pass, opening, window_of
-from permlm.inference.steps import Canvas, begin, ordinary_tokens
-from permlm.model.network import NO_HEAD
+from permlm.inference.requests import ScoringRequest, require_scorable, score_requests
+from permlm.model.decoding import DecodeState
+from permlm.runtime.model import Model
+from permlm.runtime.windows import closing, longest_pass, opening, window_of
 from permlm.settings import check_choice, check_number
 
 Ranking = Literal["total", "mean"]
@@ -46,7 +45,7 @@ class Filler:
         check_number("top", self.top, 1, MAX_SEARCH)
         check_number("beam", self._beam, self.top)
         check_choice("rank", self.rank, Ranking)
-        require(self.model.network.config.lm_head, NO_HEAD)
+        self.model.network.require_head()
 
     @property
     def _beam(self) -> int:
@@ -55,12 +54,12 @@ class Filler:
     def search(self, text: str) -> list[Filling]:
         template = Template.parse(text)
         n_combinations = math.prod(min(len(lengths), MAX_COMBINATIONS + 1) for lengths in template.lengths)
-        require(
+        SettingsError.require(
             n_combinations <= MAX_COMBINATIONS,
             f"these gaps have more than the limit of {MAX_COMBINATIONS:,} combinations of lengths; narrow their ranges",
         )
         size = n_combinations * self._beam * sum(lengths[-1] for lengths in template.lengths)
-        require(
+        SettingsError.require(
             size <= MAX_SEARCH,
             f"this search (combinations of lengths × beam × gap tokens = {size:,}) is past the limit of "
             f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller --beam or --top",
@@ -71,29 +70,29 @@ class Filler:
             choices = product(*(template.lengths[gap] for gap in group.gaps))
             own = self._best([filling for lengths in choices for filling in self._beam_search(gaps, group, lengths)])
             found = self._best([_joined(first, second) for first in found for second in own[: 2 * self.top]])
-        require(found, "no token of this model's vocabulary fits the gap and the spaces around it")
+        DataError.require(found, "no token of this model's vocabulary fits the gap and the spaces around it")
         return _with_texts(found, template)[: self.top]
 
     def ranked(self, text: str, candidates: Sequence[Sequence[str]]) -> list[Filling]:
         """All of the candidates, best first. Each has its own length, whatever the gap says."""
         template = Template.parse(text)
         gaps, n_gaps = Gaps(template, self.model.tokenizer), len(template.lengths)
-        require(candidates, "the list of candidates is empty")
+        SettingsError.require(candidates, "the list of candidates is empty")
         for fills in candidates:
-            require(
+            DataError.require(
                 len(fills) == n_gaps, f"the text has {n_gaps} gap(s), but the candidate {list(fills)} has {len(fills)}"
             )
         distinct = list(dict.fromkeys(map(tuple, candidates)))
         encoded = [[gaps.encoded(gap, fill) for gap, fill in enumerate(fills)] for fills in distinct]
         found = [Filling("", list(fills), 0.0, [], []) for fills in distinct]
         for group in self._groups(gaps, [max(map(len, options)) for options in zip(*encoded, strict=True)]):
-            questions = [group.question([ids[gap] for gap in group.gaps]) for ids in encoded]
-            totals = np.zeros(len(questions))
-            for index, _, log_probs in answer(self.model, enumerate(questions)):
+            requests = [group.request([ids[gap] for gap in group.gaps]) for ids in encoded]
+            totals = np.zeros(len(requests))
+            for index, _, log_probs in score_requests(self.model, enumerate(requests)):
                 totals[index] += log_probs.sum()
             parts = [
                 Filling("", [], total, q.ids.tolist(), q.order.tolist())
-                for q, total in zip(questions, totals.tolist(), strict=True)
+                for q, total in zip(requests, totals.tolist(), strict=True)
             ]
             found = list(map(_joined, found, parts))
         return _with_texts(sorted(found, key=self._cost), template)
@@ -111,7 +110,7 @@ class Filler:
     def _groups(self, gaps: Gaps, longest: list[int]) -> Iterator["_Group"]:
         """All gaps in one window if they fit; else split where they lie furthest apart."""
         model, contexts = self.model, gaps.contexts
-        before, after = opening(model), closing(model) if model.pretraining.objective != "clm" else []
+        before, after = opening(model), closing(model) if model.objective.sees_right else []
         frame = len(before) + len(after)
         widest = min(longest_pass(model), max(window_of(model), _WIDEST_WINDOW)) - frame
         pending, cut = [range(len(longest))], False
@@ -119,7 +118,9 @@ class Filler:
             group = pending.pop()
             inner = sum(longest[gap] for gap in group) + sum(len(contexts[gap]) for gap in group[1:])
             if inner > widest:
-                require(len(group) > 1, f"a gap of {inner} tokens does not fit this model's window of {widest}")
+                DataError.require(
+                    len(group) > 1, f"a gap of {inner} tokens does not fit this model's window of {widest}"
+                )
                 middle = max(group[1:], key=lambda gap: (len(contexts[gap]), -abs(2 * gap - group.start - group.stop)))
                 pending += [range(middle, group.stop), range(group.start, middle)]
                 cut = True
@@ -137,31 +138,35 @@ class Filler:
 
     def _beam_search(self, gaps: Gaps, group: "_Group", lengths: Sequence[int]) -> Iterator[Filling]:
         model = self.model
-        question = group.question([[0] * length for length in lengths])
-        require_answerable(model, question)
-        known = np.setdiff1d(np.arange(len(question.ids)), question.order).tolist()
-        canvas = Canvas(question.ids[known].tolist(), known, [0] * len(known), question.order.tolist())
+        request = group.request([[0] * length for length in lengths])
+        require_scorable(model, request)
+        known = np.setdiff1d(np.arange(len(request.ids)), request.order).tolist()
+        state = DecodeState(request.ids[known].tolist(), known, [0] * len(known), request.order.tolist())
         slots = [(gap, step, n) for gap, n in zip(group.gaps, lengths, strict=True) for step in range(n)]
-        ordinary_V = ordinary_tokens(model)
+        ordinary_V = model.ordinary_tokens()
         with model.evaluating():
-            steps = begin(model, [canvas])
-            scores_B, chosen_BP = steps.log_probs.new_zeros(1), ordinary_V.new_zeros(1, 0, dtype=torch.long)
+            decoder = model.decoder([state])
+            scores_B, chosen_BP = (
+                ordinary_V.new_zeros(1, dtype=torch.float32),
+                ordinary_V.new_zeros(1, 0, dtype=torch.long),
+            )
             for slot in slots:
                 allowed_V = ordinary_V.clone()
                 allowed_V[: model.tokenizer.vocab_size] &= torch.from_numpy(gaps.allowed(*slot)).to(allowed_V.device)
-                totals_BV = scores_B[:, None] + steps.log_probs.masked_fill(~allowed_V, -math.inf)
+                totals_BV = scores_B[:, None] + model.log_probs(decoder.states_BD).masked_fill(~allowed_V, -math.inf)
                 scores_B, best_B = totals_BV.flatten().topk(min(self._beam, len(scores_B) * int(allowed_V.sum())))
                 if len(best_B) == 0:
                     return
                 parents_B, tokens_B = best_B // len(allowed_V), best_B % len(allowed_V)
                 chosen_BP = torch.cat([chosen_BP[parents_B], tokens_B[:, None]], 1)
                 if slot is not slots[-1]:
-                    steps.advance(tokens_B, parents_B)
+                    decoder.select(parents_B)
+                    decoder.advance(tokens_B)
         for score, chosen in zip(scores_B.tolist(), chosen_BP.tolist(), strict=True):
             parts = [chosen[start:stop] for start, stop in pairwise(np.cumsum([0, *lengths]))]
             fills = [gaps.spelled(gap, part) for gap, part in zip(group.gaps, parts, strict=True)]
             if not any("\ufffd" in fill for fill in fills):
-                yield Filling("", fills, score, group.question(parts).ids.tolist(), question.order.tolist())
+                yield Filling("", fills, score, group.request(parts).ids.tolist(), request.order.tolist())
 
 
 @dataclass(frozen=True)
@@ -171,14 +176,14 @@ class _Group:
     gaps: range
     contexts: list[list[int]]
 
-    def question(self, fills: Sequence[Sequence[int]]) -> Question:
+    def request(self, fills: Sequence[Sequence[int]]) -> ScoringRequest:
         ids: list[int] = []
         order: list[int] = []
         for context, fill in zip(self.contexts, [*fills, []], strict=True):
             ids += context
             order += range(len(ids), len(ids) + len(fill))
             ids += fill
-        return Question(np.array(ids), np.array(order))
+        return ScoringRequest(np.array(ids), np.array(order))
 
 
 def _joined(first: Filling, second: Filling) -> Filling:

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from permlm.console import excerpt
-from permlm.errors import PermlmError, require
-from permlm.text.decoding import check_text
+from permlm.errors import DataError
+from permlm.text.checks import check_text
 from permlm.text.scripts import is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
 
@@ -36,19 +36,19 @@ class Template:
         for found in _GAP_LIKE.finditer(text):
             gap = _GAP.match(found[0])
             if gap is None:
-                raise PermlmError(
+                raise DataError(
                     f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}"
                 )
             shortest = int(gap[1] or 1)
             longest = int(gap[2] or shortest)
-            require(
+            DataError.require(
                 1 <= shortest <= longest <= MAX_GAP,
                 f"{gap[0]} is a malformed gap: lengths run from 1 to the limit of {MAX_GAP} tokens, the shorter first",
             )
             fragments.append(text[start : found.start()])
             lengths.append(range(shortest, longest + 1))
             start = found.start() + gap.end()
-        require(lengths, f"{excerpt(text)} has no gap; write {_FORMS}")
+        DataError.require(lengths, f"{excerpt(text)} has no gap; write {_FORMS}")
         return cls([*fragments, text[start:]], lengths)
 
     def text(self, fills: Sequence[str]) -> str:
@@ -108,6 +108,8 @@ class Gaps:
         """The ids of a given filling, as they would be in this gap."""
         spaced = self.starts[gap] in ("space", "new word")
         ids = self.tokenizer.tokenize(" " * spaced + check_text(fill, "a candidate"), continues=True).ids
-        require(ids and fill.strip(), "a candidate is empty")
-        require(self.tokenizer.special.unknown not in ids, f"the model's tokenizer cannot spell {excerpt(fill)}")
+        DataError.require(ids and fill.strip(), "a candidate is empty")
+        DataError.require(
+            self.tokenizer.special.unknown not in ids, f"the model's tokenizer cannot spell {excerpt(fill)}"
+        )
         return ids

@@ -9,21 +9,27 @@ import numpy as np
 import torch
 
 from permlm.console import say
-from permlm.errors import require
-from permlm.formats.model import Model
-from permlm.inference.questions import in_blocks
-from permlm.inference.reading import closing, empty_memory, opening, window_of
+from permlm.errors import UnsupportedError
 from permlm.inference.sampling import Sampling
-from permlm.inference.steps import Canvas, begin, ordinary_tokens
 from permlm.model.batch import Batch
+from permlm.model.decoding import DecodeState
 from permlm.model.memory import Memory
-from permlm.model.network import NO_HEAD
+from permlm.runtime.batching import in_blocks
+from permlm.runtime.model import Model
+from permlm.runtime.windows import closing, empty_memory, opening, reads_through_memory, window_of
 from permlm.settings import check_number
-from permlm.text.decoding import check_text
+from permlm.text.checks import check_text
 from permlm.text.scripts import is_word_character
 
 MAX_TOKENS = 1_000_000
 BATCH_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: str
+    continuation: str
+    text: str  # the prompt, the continuation and the suffix, joined
 
 
 @dataclass
@@ -68,11 +74,10 @@ class Generator:
         check_number("min_tokens", self.min_tokens, 0, MAX_TOKENS)
         if self.reencode_every is not None:
             check_number("reencode_every", self.reencode_every, 1)
-        require(self.model.network.config.lm_head, NO_HEAD)
-        needs_both_sides = self.suffix or self.reencode_every
-        causal = self.model.pretraining.objective == "clm"
-        require(
-            not (causal and needs_both_sides), "a clm model reads left to right only: no --suffix or --reencode-every"
+        self.model.network.require_head()
+        UnsupportedError.require(
+            self.model.objective.sees_right or not (self.suffix or self.reencode_every),
+            f"a {self.model.objective.name} model reads left to right only: no --suffix or --reencode-every",
         )
 
     def __call__(self, prompts: Sequence[str]) -> list[str]:
@@ -117,16 +122,17 @@ class Generator:
         """Yields after each token."""
         model, special = self.model, self.model.tokenizer.special
         ends = set() if model.pretraining.text_end is None or self.suffix else {special.line_end, special.document_end}
-        text_V = ordinary_tokens(model)
+        text_V = model.ordinary_tokens()
         text_or_end_V = text_V.clone()
         text_or_end_V[list(ends)] = True
         for stretch in self._stretches():
             live = [row for row in rows if not row.done]
             with model.evaluating():
-                steps = begin(model, [self._canvas(row, stretch) for row in live], self._memory(live))
+                decoder = model.decoder([self._state(row, stretch) for row in live], self._memory(live))
             for step in stretch.steps:
                 allowed_V = text_or_end_V if step >= self.min_tokens else text_V
-                log_probs_BV = steps.log_probs.masked_fill(~allowed_V, -math.inf)
+                with model.evaluating():
+                    log_probs_BV = model.log_probs(decoder.states_BD).masked_fill(~allowed_V, -math.inf)
                 for row, log_probs_V in zip(live, log_probs_BV, strict=True):
                     if not row.done:
                         row.take(self.sampling.choose(log_probs_V, row.tokens, row.rng), ends)
@@ -136,12 +142,12 @@ class Generator:
                 if step + 1 in stretch.steps:
                     chosen = [special.pad if row.done else row.tokens[-1] for row in live]
                     with model.evaluating():
-                        steps.advance(torch.tensor(chosen, device=model.network.device))
+                        decoder.advance(torch.tensor(chosen, device=model.network.device))
 
     def _stretches(self) -> Iterator[_Stretch]:
         """Each fills at most half a window. They depend on no row, so neither does a row's text on its batch."""
         model, half, suffix = self.model, window_of(self.model) // 2, self._suffix_ids()
-        always_after = closing(model) if model.pretraining.objective == "mlm" else []
+        always_after = [] if model.objective.autoregressive else closing(model)
         step, every = 0, self.reencode_every or MAX_TOKENS + 1
         while left := self.max_tokens - step:
             count = min(left, half, every - step % every)
@@ -159,27 +165,29 @@ class Generator:
             say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
         return ids[:room] + closing(self.model)
 
-    def _canvas(self, row: _Row, stretch: _Stretch) -> Canvas:
+    def _state(self, row: _Row, stretch: _Stretch) -> DecodeState:
         steps, gap, after, reencode = stretch
         if reencode:
             row.ranks = [0] * len(row.tokens)
         self._move_window(row, room=window_of(self.model) - gap - len(after))
         length = len(row.tokens)
         positions = [*range(length), *range(length + gap, length + gap + len(after))]
-        return Canvas(row.tokens + after, positions, row.ranks + [0] * len(after), range(length, length + len(steps)))
+        return DecodeState(
+            row.tokens + after, positions, row.ranks + [0] * len(after), range(length, length + len(steps))
+        )
 
     def _move_window(self, row: _Row, room: int) -> None:
         model, excess = self.model, len(row.tokens) - max(room, 1)
         if excess <= 0:
             return
         kept = int(model.framed)  # [CLS] stays
-        if model.network.config.relative and model.pretraining.objective != "mlm":
+        if reads_through_memory(model):
             row.memory = empty_memory(model) if row.memory is None else row.memory
             for start in range(0, excess, window_of(model)):
                 part = slice(start, min(excess, start + window_of(model)))
-                ranks = range(part.stop - part.start) if model.pretraining.objective == "clm" else row.ranks[part]
+                ranks = row.ranks[part] if model.objective.sees_right else range(part.stop - part.start)
                 batch = Batch(torch.tensor([row.tokens[part]]), torch.tensor([list(ranks)]))
-                row.memory = model.network(batch.to(model.network.device), row.memory).memory
+                row.memory = model.network(model.send(batch), row.memory).memory
         elif not row.written:
             say(f"The prompt is longer than the model's window, so only its last {room} tokens guide the text")
         del row.tokens[kept : kept + excess], row.ranks[kept : kept + excess]

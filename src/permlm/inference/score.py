@@ -7,20 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from permlm.errors import require
-from permlm.formats.model import Model
-from permlm.inference.questions import (
-    Question,
-    answer,
-    as_reversed,
-    batch_of,
-    label_log_probs,
-    predicting_states,
-)
-from permlm.inference.reading import closing, empty_memory, opening, overlapping, window_of
-from permlm.model.network import NO_HEAD
+from permlm.errors import UnsupportedError
+from permlm.inference.requests import ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
+from permlm.runtime.model import Model
+from permlm.runtime.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.settings import check_choice, check_number
-from permlm.text.decoding import check_text
+from permlm.text.checks import check_text
 from permlm.text.normalise import Span
 from permlm.text.scripts import is_unspaced
 
@@ -95,9 +87,12 @@ class Scorer:
         check_choice("method", self.method, Method)
         check_number("orders", self.orders, 1, 10_000)
         check_number("seed", self.seed, 0)
-        require(self.model.network.config.lm_head, NO_HEAD)
-        forwards_only = self.model.pretraining.objective == "clm"
-        require(self.method == "forward" or not forwards_only, f"a clm model scores only forward, not {self.method}")
+        self.model.network.require_head()
+        objective = self.model.objective
+        UnsupportedError.require(
+            self.method == "forward" or objective.sees_right,
+            f"a {objective.name} model scores only forward, not {self.method}",
+        )
 
     def __call__(self, texts: Iterable[tuple[str, str]]) -> Iterator[Score]:
         """Score each text after its context. It streams, and keeps the order."""
@@ -130,7 +125,7 @@ class Scorer:
 
     def _scored(self, block: list[_Text]) -> Iterator[Score]:
         model = self.model
-        has_memory = model.network.config.relative and model.pretraining.objective != "mlm" and self.method != "pseudo"
+        has_memory = reads_through_memory(model) and self.method != "pseudo"
         batched = []
         for text in block:
             if has_memory and len(text.ids) > window_of(model):
@@ -138,8 +133,8 @@ class Scorer:
                     self._score_through_memory(text, turn)
             elif text.stop > text.first:
                 batched.append(text)
-        questions = (((text, places), question) for text in batched for places, question in self._questions(text))
-        for (text, places), targets, log_probs in answer(model, questions):
+        requests = (((text, places), request) for text in batched for places, request in self._requests(text))
+        for (text, places), targets, log_probs in score_requests(model, requests):
             text.log_probs[places[targets]] += log_probs
         return map(self._result, block)
 
@@ -152,14 +147,16 @@ class Scorer:
             return np.random.default_rng([self.seed, turn, window]).permutation(targets)
         return targets[::-1].copy() if self.method == "backward" else targets
 
-    def _questions(self, text: _Text) -> Iterator[tuple[np.ndarray, Question]]:
-        """Questions that need no memory, each with the places in `text.ids` that it covers."""
+    def _requests(self, text: _Text) -> Iterator[tuple[np.ndarray, ScoringRequest]]:
+        """Requests that need no memory, each with the places in `text.ids` that it covers."""
         for window, (places, scored) in enumerate(self._windows(text)):
             ids, targets = text.ids[places], np.flatnonzero((places >= scored.start) & (places < scored.stop))
             if self.method == "pseudo":
-                yield from ((places, Question(ids, target)) for target in targets[:, None])
+                yield from ((places, ScoringRequest(ids, target)) for target in targets[:, None])
             elif len(targets):
-                yield from ((places, Question(ids, self._ordered(targets, i, window))) for i in range(self._n_orders))
+                yield from (
+                    (places, ScoringRequest(ids, self._ordered(targets, i, window))) for i in range(self._n_orders)
+                )
 
     def _windows(self, text: _Text) -> Iterator[tuple[np.ndarray, range]]:
         """Overlapping windows. What has been scored is context for the next, and what has not stays out of sight."""
@@ -198,17 +195,17 @@ class Scorer:
         if self.method == "backward":
             spans = [span for span in reversed(spans) if span[1] > first]
         # A clm model predicts from the token before, so each window reads that token again and leaves it unkept.
-        reread = int(model.pretraining.objective == "clm")
+        reread = model.objective.shift
         memory = empty_memory(model)
         with model.evaluating():
             for window, (start, stop) in enumerate(spans):
                 left = max(0, start - reread)
                 order = self._ordered(np.arange(max(start, first), stop) - left, turn, window)
-                batch = batch_of(model, [Question(text.ids[left:stop], order)])
+                batch = batch_of(model, [ScoringRequest(text.ids[left:stop], order)])
                 batch = (
                     as_reversed(batch) if self.method == "backward" else replace(batch, reuse_len=stop - left - reread)
                 )
-                states_BPD, next_memory = predicting_states(model, batch, memory)
+                states_BPD, next_memory = model.target_states(batch, memory)
                 assert next_memory is not None
                 memory = next_memory
                 if len(order):

@@ -1,48 +1,28 @@
-"""Relative attention, for both streams at once.
+"""Attention, for both streams at once. Without relative positions only q_i·k_j / √H is left of
 
-    score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
-
-With absolute positions only q_i·k_j is left.
+score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
 """
 
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from permlm.model import native
-from permlm.model.cache import LayerCache, appended
+from permlm.model.cache import KeyValues
 from permlm.model.config import NetworkConfig
-from permlm.model.dense import Dense
-from permlm.model.dropout import dropout
-from permlm.model.fused import attend_fused
-from permlm.model.positions import sinusoid_index
-from permlm.model.sight import Sight, Terms
-from permlm.model.tiled import attend_tiled
-
-Kernel = Literal["plain", "tiled", "fused"] | None  # None takes the fastest that can do the work
+from permlm.model.positions import distances, sinusoid_index
+from permlm.model.ranks import TokenIndex, visible
 
 
-def relative_scores(terms: Terms, sight: Sight) -> Tensor:
-    """All of the score but its content term, with hidden keys pushed far down."""
-    scores_BNQK = torch.zeros_like(sight.visible_BQK[:, None], dtype=terms.value.dtype)
-    if terms.position_query is not None and terms.distance_key is not None:
-        position_BNQR = terms.position_query @ terms.distance_key.mT
-        index_BNQK = sinusoid_index(sight.distance_BQK, sight.reach)[:, None].expand(-1, sight.n_heads, -1, -1)
-        scores_BNQK = position_BNQR.gather(3, index_BNQK)
-    if terms.segment_score is not None and sight.other_segment_BQK is not None:
-        scores_BNQK = scores_BNQK + terms.segment_score[..., None] * sight.other_segment_BQK[:, None]
-    # Finite, so that a query with nothing to see gives no NaN before its result is zeroed.
-    return scores_BNQK.masked_fill(~sight.visible_BQK[:, None], torch.finfo(scores_BNQK.dtype).min / 2)
+@dataclass(frozen=True, eq=False)
+class AttentionLayout:
+    """Who asks and who can answer. All layers share it."""
 
-
-def attend_plain(terms: Terms, sight: Sight, rate: float) -> Tensor:
-    """The formula as it is written. The other kernels are tested against this one."""
-    scores_BNQK = terms.content_query @ terms.key.mT + relative_scores(terms, sight)
-    return dropout(scores_BNQK.softmax(-1), rate) @ terms.value
-
-
-KERNELS = {"plain": attend_plain, "tiled": attend_tiled, "fused": attend_fused}
+    queries: TokenIndex
+    keys: TokenIndex
+    max_distance: int
+    n_content: int  # so many queries are the content stream's, and the rest the query stream's
+    need_weights: bool = False
 
 
 class QueryBiases(nn.Module):
@@ -58,67 +38,54 @@ class QueryBiases(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: NetworkConfig, shared_biases: QueryBiases | None) -> None:
         super().__init__()
-        self.config = config
-        inner, with_bias = config.n_heads * config.head_width, not config.relative
-        self.query = Dense(config.width, inner, bias=with_bias)
-        self.key = Dense(config.width, inner, bias=with_bias)
-        self.value = Dense(config.width, inner, bias=with_bias)
-        self.output = Dense(inner, config.width, bias=with_bias)
+        self.config, inner = config, config.n_heads * config.head_width
+        self.query = nn.Linear(config.width, inner, bias=config.attention_bias)
+        self.key = nn.Linear(config.width, inner, bias=config.attention_bias)
+        self.value = nn.Linear(config.width, inner, bias=config.attention_bias)
+        self.output = nn.Linear(inner, config.width, bias=config.attention_bias)
+        self.dropout = nn.Dropout(config.dropout)
         if config.relative:
-            self.distance = Dense(config.width, inner, bias=False)  # W_r
+            self.distance = nn.Linear(config.width, inner, bias=False)  # W_r
             self.biases = shared_biases or QueryBiases(config)
-            self.segment_keys = nn.Parameter(torch.empty(2, config.n_heads, config.head_width))  # same, other
+            self.segment_keys = nn.Parameter(torch.empty(2, config.n_heads, config.head_width))  # S: same, other
 
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.config.n_heads, self.config.head_width)).transpose(-3, -2)
+    def forward(
+        self, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout
+    ) -> tuple[Tensor, Tensor | None]:
+        result_BNQH, weights_BNQK = self.attend(*self.project(x_BQD, content_BTD, past, layout), layout)
+        return self.output(result_BNQH.transpose(1, 2).flatten(2)), weights_BNQK
 
-    def distance_keys(self, sinusoids_RD: Tensor) -> Tensor:
-        return self._heads(self.distance(sinusoids_RD)).contiguous()
+    def project(
+        self, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout
+    ) -> tuple[Tensor, KeyValues]:
+        seen = past.append_keys(*self.keys_and_values(content_BTD))
+        return self.heads(self.query(x_BQD)), seen
 
-    def queries(self, x_BQD: Tensor) -> Tensor:
-        return self._heads(self.query(x_BQD))
+    def keys_and_values(self, content_BTD: Tensor) -> tuple[Tensor, Tensor]:
+        """They come from the content stream alone: nothing ever attends to the query stream."""
+        return self.heads(self.key(content_BTD)), self.heads(self.value(content_BTD))
 
-    def remember(self, content_BTD: Tensor, past: LayerCache) -> LayerCache:
-        """Add keys and values. They come from the content stream alone: nothing ever attends to the query stream."""
-        key_BNKH, value_BNKH = self._heads(self.key(content_BTD)), self._heads(self.value(content_BTD))
-        if past.key is not None and past.value is not None:
-            key_BNKH, value_BNKH = appended(past.key, key_BNKH), appended(past.value, value_BNKH)
-        return LayerCache(key_BNKH, value_BNKH, past.distance_key)
+    def heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.config.head_width)).transpose(-3, -2)
 
-    def terms(self, query_BNQH: Tensor, seen: LayerCache, with_segments: bool) -> Terms:
-        assert seen.key is not None and seen.value is not None
-        scale, query_BNQH = self.config.head_width**-0.5, query_BNQH.contiguous()
-        if not self.config.relative:
-            return Terms(query_BNQH * scale, seen.key, seen.value)
+    def attend(self, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> tuple[Tensor, Tensor | None]:
+        scores_BNQK = self.scores(query_BNQH, seen, layout) * self.config.head_width**-0.5
+        visible_B1QK = visible(layout.queries, layout.keys)[:, None]
+        weights_BNQK = scores_BNQK.masked_fill(~visible_B1QK, torch.finfo(scores_BNQK.dtype).min).softmax(-1)
+        # A query with nothing to see has spread its weight over hidden keys, its own token among them.
+        weights_BNQK = weights_BNQK * visible_B1QK
+        return self.dropout(weights_BNQK) @ seen.value, weights_BNQK
 
-        def asking(bias_NH: Tensor) -> Tensor:
-            """(q + bias) / √H, in one pass."""
-            return torch.add((bias_NH * scale).to(query_BNQH.dtype)[:, None], query_BNQH, alpha=scale)
-
-        terms = Terms(
-            asking(self.biases.content), seen.key, seen.value, asking(self.biases.position), seen.distance_key
-        )
-        if not with_segments:
-            return terms
-        # Softmax ignores what all keys share, so only the difference of the two segment keys counts.
-        difference_NH1 = (self.segment_keys[1] - self.segment_keys[0])[:, :, None]
-        return terms._replace(segment_score=(asking(self.biases.segment) @ difference_NH1)[..., 0])
-
-    def _learned(self) -> list[Tensor]:
-        if not self.config.relative:
-            return []
-        return [self.biases.content, self.biases.position, self.biases.segment, self.segment_keys]
-
-    def forward(self, x_BQD: Tensor, seen: LayerCache, sight: Sight, kernel: Kernel, rate: float) -> Tensor:
-        query_BNQH = self.queries(x_BQD)
-        operands = [query_BNQH, *(part for part in seen if part is not None), *self._learned()]
-        if kernel is None and native.can_attend(operands, sight):
-            result_BNQH = native.attend(operands, sight, rate)
-        else:
-            attend = KERNELS[kernel or ("tiled" if x_BQD.is_cpu else "fused")]
-            result_BNQH = attend(self.terms(query_BNQH, seen, sight.other_segment_BQK is not None), sight, rate)
-        result_BQD = result_BNQH.transpose(1, 2).flatten(2)
-        if sight.sees_any_BQ1 is not None:
-            # A query with nothing to see has averaged over hidden keys, its own token among them.
-            result_BQD = result_BQD * sight.sees_any_BQ1
-        return self.output(result_BQD)
+    def scores(self, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Tensor:
+        if seen.distance_key is None:
+            return query_BNQH @ seen.key.mT
+        queries, keys, biases = layout.queries, layout.keys, self.biases
+        content_BNQK = (query_BNQH + biases.content[:, None]) @ seen.key.mT
+        position_BNQR = (query_BNQH + biases.position[:, None]) @ seen.distance_key.mT
+        index_B1QK = sinusoid_index(distances(queries, keys), layout.max_distance)[:, None]
+        scores_BNQK = content_BNQK + position_BNQR.gather(3, index_B1QK.expand_as(content_BNQK))
+        if queries.segments is None or keys.segments is None:
+            return scores_BNQK
+        segment_BNQ2 = (query_BNQH + biases.segment[:, None]) @ self.segment_keys.permute(1, 2, 0)
+        same_B1QK = queries.segments[:, None, :, None] == keys.segments[:, None, None, :]
+        return scores_BNQK + torch.where(same_B1QK, segment_BNQ2[..., :1], segment_BNQ2[..., 1:])

@@ -1,31 +1,50 @@
-"""What the network takes."""
+"""What the network takes and gives, as PyTorch users have it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.model.ranks import HIDDEN, Places
+from permlm.errors import SettingsError
+from permlm.model.ranks import HIDDEN, TokenIndex
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of tokens, and who may see whom. Only `tokens` is needed; the defaults describe plain encoding."""
+    """Rows of tokens, and who may see whom. Only `tokens` is needed; the defaults describe plain encoding.
 
-    tokens: Tensor  # [B, T]
-    ranks: Tensor | None = None  # [B, T], from 0 up; by default all 0, so that every token sees every other
-    targets: Tensor | None = None  # [B, P], indices along T at which the query stream runs
-    positions: Tensor | None = None  # [B, T], in the text; by default 0, 1, 2, … from the first real token
-    segments: Tensor | None = None  # [B, T]; without them attention has no segment term
-    real: Tensor | None = None  # [B, T], False at padding, which may be on either side
-    backwards: Tensor | None = None  # [B], True for a row of reversed text, whose distances are negated
-    reuse_len: int | None = None  # only the tokens at positions below this become memory; by default all
+    Tensors may be of any integer type, and one row may stand for all rows.
 
-    def to(self, device: torch.device | str) -> Self:
-        return self._map(lambda tensor: send(tensor, device))
+    Args:
+        tokens: [B, T] ids.
+        ranks: [B, T] numbers, of which only the order counts, so they may be fractions. A token sees those of no
+            higher rank, and a target's query those of lower rank. By default every token sees every other.
+        targets: [B, P] indices along T at which the query stream runs.
+        positions: [B, T], in the text. By default 0, 1, 2, … from the first real token.
+        segments: [B, T]. Without them, relative attention has no segment term.
+        real: [B, T], False or 0 at padding, which may be on either side.
+        backwards: [B], True for a row of reversed text, whose distances are negated.
+        reuse_len: Only the tokens at positions below this become memory. By default all do.
+
+    Example:
+        >>> tokens, ranks = torch.tensor([[11, 12, 13, 14]]), torch.tensor([[0, 2, 0, 1]])
+        >>> lm.network(permlm.Batch(tokens, ranks, targets=torch.tensor([[3, 1]]))).query.shape
+        torch.Size([1, 2, 128])
+    """
+
+    tokens: Tensor
+    ranks: Tensor | None = None
+    targets: Tensor | None = None
+    positions: Tensor | None = None
+    segments: Tensor | None = None
+    real: Tensor | None = None
+    backwards: Tensor | None = None
+    reuse_len: int | None = None
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def rows(self, rows: slice) -> Self:
         return self._map(lambda tensor: tensor[rows])
@@ -33,6 +52,21 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
+        return replace(self, **changed)
+
+    def standardised(self) -> Self:
+        """The same batch in int64 and bool, with every tensor at its full shape."""
+        if self.tokens.ndim != 2:
+            raise SettingsError(f"Batch.tokens must have the shape [rows, tokens], not {[*self.tokens.shape]}")
+        rows, length = self.tokens.shape
+        changed: dict[str, Any] = {}
+        for name, convert in _CONVERSIONS.items():
+            if (tensor := getattr(self, name)) is not None:
+                shape = {"targets": (rows, *tensor.shape[-1:]), "backwards": (rows,)}.get(name, (rows, length))
+                sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+                if not 0 < tensor.ndim <= len(shape) or any(size != full and size != 1 for size, full in sizes):
+                    raise SettingsError(f"Batch.{name} has the shape {[*tensor.shape]}, and needs {[*shape]}")
+                changed[name] = convert(tensor, name).expand(shape)
         return replace(self, **changed)
 
     def text_positions(self) -> Tensor:
@@ -43,34 +77,42 @@ class Batch:
             return index_BT
         return index_BT - (self.real.long().cumsum(1) == 0).sum(1, keepdim=True)
 
+    def span(self) -> int:
+        """How many positions the rows cover, counting from 0 or below."""
+        if self.positions is None:
+            return self.tokens.shape[1]
+        return int(self.positions.max() - self.positions.min().clamp(max=0)) + 1
+
     def directed(self, positions_BT: Tensor) -> Tensor:
         """Negating a row's positions negates its distances."""
         return positions_BT if self.backwards is None else positions_BT.where(~self.backwards[:, None], -positions_BT)
 
-    def places(self) -> Places:
+    def index(self) -> TokenIndex:
+        """Where the tokens of a standardised batch stand."""
         ranks_BT = torch.zeros_like(self.tokens) if self.ranks is None else self.ranks
         if self.real is not None:
             ranks_BT = ranks_BT.masked_fill(~self.real, HIDDEN)
-        # One row of ranks, positions or segments may stand for all.
-        segments_BT = None if self.segments is None else self.segments.expand_as(self.tokens)
-        positions_BT = self.directed(self.text_positions()).expand_as(self.tokens)
-        return Places(ranks_BT.expand_as(self.tokens), positions_BT, segments_BT)
+        return TokenIndex(ranks_BT, self.directed(self.text_positions()), self.segments)
 
 
-def send(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """`tensor.to(device)`, without waiting for a GPU to finish its earlier work."""
-    return tensor.to(device, non_blocking=torch.device(device).type == "cuda" and not tensor.is_pinned())
+def _integers(tensor: Tensor, name: str) -> Tensor:
+    if tensor.is_floating_point():
+        SettingsError.require(torch.equal(tensor, tensor.round()), f"Batch.{name} must hold whole numbers")
+    return tensor.long()
 
 
-def pad(rows: Sequence[Sequence[int] | np.ndarray], value: int = 0) -> Tensor:
-    """Stack rows of unequal length, filling up on the right."""
-    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(padded)
+def _ranks(tensor: Tensor, name: str) -> Tensor:
+    """A fraction becomes the count of lower ones in its row, which keeps both order and ties."""
+    if not tensor.is_floating_point():
+        return tensor.long()
+    SettingsError.require(not tensor.isnan().any(), f"Batch.{name} holds NaN, which has no place in an order")
+    tensor = tensor.detach().contiguous()
+    return torch.searchsorted(tensor.sort().values, tensor)
 
 
-def filled(rows: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
-    """True where `pad(rows)` holds an entry of a row."""
-    lengths_B = torch.tensor([len(row) for row in rows])
-    return torch.arange(int(lengths_B.max())) < lengths_B[:, None]
+def _mask(tensor: Tensor, name: str) -> Tensor:
+    return tensor.bool()
+
+
+_CONVERSIONS = dict.fromkeys(["tokens", "targets", "positions", "segments"], _integers)
+_CONVERSIONS |= {"ranks": _ranks, "real": _mask, "backwards": _mask}

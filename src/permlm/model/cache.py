@@ -1,53 +1,62 @@
-"""Keys and values of the tokens fed so far.
+"""Keys and values of what precedes the tokens: a memory, or the tokens fed so far.
 
 A token's states depend only on tokens of no higher rank. So if tokens are fed in their order, each with its own
 position, nothing that comes later changes what is cached, whatever the order is.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from permlm.model.ranks import Places
-
-_ROOM = 32  # tokens
+from permlm.model.ranks import TokenIndex
 
 
-class LayerCache(NamedTuple):
-    key: Tensor | None = None  # [B, N, K, H]
-    value: Tensor | None = None  # [B, N, K, H]
+@dataclass
+class KeyValues:
+    """What one layer's queries can attend to."""
+
     distance_key: Tensor | None = None  # [N, R, H]: R W_r, which all rows and steps share
+    key: Any = None  # [B, N, K, H], or None while there is no token
+    value: Any = None
+
+    def append_keys(self, key_BNTH: Tensor, value_BNTH: Tensor) -> "KeyValues":
+        if self.key is not None:
+            key_BNTH, value_BNTH = torch.cat([self.key, key_BNTH], 2), torch.cat([self.value, value_BNTH], 2)
+        return KeyValues(self.distance_key, key_BNTH, value_BNTH)
 
 
-def appended(past_BNKH: Tensor, new_BNTH: Tensor) -> Tensor:
-    """`cat` along the keys. Token by token that would copy the whole cache each time, so it leaves room to grow."""
-    rows, heads, n_past, width = past_BNKH.shape
-    if new_BNTH.shape[2] > 1 or torch.is_grad_enabled():
-        return torch.cat([past_BNKH, new_BNTH], 2)
-    if past_BNKH.stride(1) <= n_past * width:
-        past_BNKH = past_BNKH.new_empty(rows, heads, n_past + _ROOM, width)[:, :, :n_past].copy_(past_BNKH)
-    grown_BNKH = past_BNKH.as_strided((rows, heads, n_past + 1, width), past_BNKH.stride())
-    grown_BNKH[:, :, n_past:] = new_BNTH
-    return grown_BNKH
+class LayerCache(KeyValues):
+    """Keeps what is appended, in buffers of a fixed capacity."""
+
+    def __init__(self, past: KeyValues, capacity: int) -> None:
+        super().__init__(past.distance_key)
+        self.capacity, self.length = capacity, 0
+        if past.key is not None:
+            self.append_keys(past.key, past.value)
+
+    def append_keys(self, key_BNTH: Tensor, value_BNTH: Tensor) -> KeyValues:
+        rows, heads, n_new, width = key_BNTH.shape
+        start, stop = self.length, self.length + n_new
+        if stop > self.capacity:
+            raise IndexError(f"the cache holds {self.capacity} tokens, and was given {stop}")
+        if self.key is None:  # the first keys say which precision the buffers need
+            self.key, self.value = (x.new_empty(rows, heads, self.capacity, width) for x in (key_BNTH, value_BNTH))
+        self.key[:, :, start:stop], self.value[:, :, start:stop], self.length = key_BNTH, value_BNTH, stop
+        return KeyValues(self.distance_key, self.key[:, :, :stop], self.value[:, :, :stop])
+
+    def select(self, rows_B: Tensor) -> None:
+        if self.key is not None:
+            self.key, self.value = self.key.index_select(0, rows_B), self.value.index_select(0, rows_B)
 
 
 @dataclass(frozen=True)
-class Cache:
-    """Extend it only once: the cache that results may share its storage."""
+class Past:
+    layers: Sequence[KeyValues]
+    index: TokenIndex | None  # None if no token precedes
+    max_distance: int  # distance keys run from this down to its negative
 
-    layers: list[LayerCache]
-    places: Places | None  # None while no token has been fed
-    reach: int  # distance keys run from +reach down to -reach
-
-    def rows(self, index_B: Tensor) -> Self:
-        """Select, repeat or reorder rows, as a beam search does."""
-        if self.places is None:
-            return self
-        layers = [
-            LayerCache(key[index_B], value[index_B], distance_key)
-            for key, value, distance_key in self.layers
-            if key is not None and value is not None
-        ]
-        return replace(self, layers=layers, places=self.places.rows(index_B))
+    def keys_with(self, content: TokenIndex) -> TokenIndex:
+        return content if self.index is None else self.index.then(content)

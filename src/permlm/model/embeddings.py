@@ -1,44 +1,36 @@
-"""Where the two streams start."""
+"""Where the two streams start: h from the token, and g from something that does not know the token."""
 
 import torch
 from torch import Tensor, nn
 
 from permlm.model.config import NetworkConfig
-from permlm.model.ranks import Places
+from permlm.model.ranks import TokenIndex
 
 
-class RelativeEmbeddings(nn.Module):
-    """h starts from the token, and g from one learned vector w. Positions enter in attention alone."""
-
+class Embeddings(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(config.vocab_size, config.width)
-        if config.lm_head:
-            self.query_start = nn.Parameter(torch.empty(config.width))
+        self.config, width = config, config.width
+        self.tokens = nn.Embedding(config.vocab_size, width)
+        self.positions = nn.Embedding(config.max_positions, width) if config.positions == "absolute" else None
+        has_table = config.segments == "absolute" and config.n_segments
+        self.segments = nn.Embedding(config.n_segments, width) if has_table else None
+        self.norm = nn.LayerNorm(width, eps=config.norm_eps) if config.embedding_norm else nn.Identity()
+        if config.lm_head and config.query_start == "learned":
+            self.query_start = nn.Parameter(torch.empty(width))  # w
 
-    def content(self, tokens_BT: Tensor, places: Places) -> Tensor:
-        return self.tokens(tokens_BT)
+    def forward(self, tokens_BT: Tensor, index: TokenIndex) -> Tensor:
+        return self._placed(self.tokens(tokens_BT), index)
 
-    def query(self, places: Places) -> Tensor:
-        return self.query_start.expand(*places.ranks.shape, -1)
+    def query(self, index: TokenIndex) -> Tensor:
+        if self.config.query_start == "mask":
+            return self(torch.full_like(index.ranks, self.config.mask_id), index)
+        return self._placed(self.query_start.expand(*index.ranks.shape, -1), index)
 
-
-class AbsoluteEmbeddings(nn.Module):
-    """BERT's: token plus position plus segment, normalised. g starts as a mask token at its position would."""
-
-    def __init__(self, config: NetworkConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.tokens = nn.Embedding(config.vocab_size, config.width)
-        self.positions = nn.Embedding(config.max_positions, config.width)
-        self.segments = nn.Embedding(config.n_segments, config.width) if config.n_segments else None
-        self.norm = nn.LayerNorm(config.width, eps=config.norm_eps)
-
-    def content(self, tokens_BT: Tensor, places: Places) -> Tensor:
-        x_BTD = self.tokens(tokens_BT)
+    def _placed(self, x_BTD: Tensor, index: TokenIndex) -> Tensor:
+        """XLNet adds nothing here: its positions and segments enter in attention."""
         if self.segments is not None:
-            x_BTD = x_BTD + self.segments(torch.zeros_like(tokens_BT) if places.segments is None else places.segments)
-        return self.norm(x_BTD + self.positions(places.positions.clamp(min=0)))  # left padding lies below 0
-
-    def query(self, places: Places) -> Tensor:
-        return self.content(torch.full_like(places.positions, self.config.mask_id), places)
+            x_BTD = x_BTD + self.segments(torch.zeros_like(index.ranks) if index.segments is None else index.segments)
+        if self.positions is not None:
+            x_BTD = x_BTD + self.positions(index.positions.clamp(min=0))  # left padding lies below 0
+        return self.norm(x_BTD)

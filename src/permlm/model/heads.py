@@ -6,17 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from permlm.errors import require
+from permlm.errors import SettingsError
 from permlm.model.config import NetworkConfig
-from permlm.model.dropout import dropout
-from permlm.model.network import initialise
+from permlm.model.initialisation import initialise
 
 BLOCKED = -1e30
 
 
 @dataclass(frozen=True)
 class HeadConfig:
-    task: Literal["classify", "regress", "tag", "qa", "choice"]
+    task: str
+    # One output for a text, for each option, for each token, or a span of tokens.
+    kind: Literal["sequence", "choice", "token", "span"]
     labels: list[str] = field(default_factory=list)
     summary: Literal["last", "first", "mean", "attention"] = "last"
     summary_activation: Literal["tanh", "relu"] = "tanh"  # DistilBERT's is ReLU
@@ -26,18 +27,17 @@ class HeadConfig:
     settings: dict[str, Any] = field(default_factory=dict)  # how the task reads its input and decodes its output
 
     def __post_init__(self) -> None:
-        require(self.task in ("classify", "regress", "tag", "qa", "choice"), f"unknown task {self.task!r}")
-        require(self.summary in ("last", "first", "mean", "attention"), f"unknown summary {self.summary!r}")
-        require(self.labels or self.task not in ("classify", "tag"), f"a head to {self.task} needs labels")
+        SettingsError.require(self.kind in _HEADS, f"unknown kind of head {self.kind!r}")
+        SettingsError.require(
+            self.summary in ("last", "first", "mean", "attention"), f"unknown summary {self.summary!r}"
+        )
+        SettingsError.require(self.labels or self.kind != "token", f"a head to {self.task} needs labels")
 
 
 class TaskHead(nn.Module):
     def __init__(self, network: NetworkConfig, config: HeadConfig) -> None:
         super().__init__()
-        self.config, self._dropout = config, network.dropout
-
-    def drop(self, x: Tensor) -> Tensor:
-        return dropout(x, self._dropout if self.training else 0.0)
+        self.config, self.dropout = config, nn.Dropout(network.dropout)
 
 
 class AttentionPool(nn.Module):
@@ -87,7 +87,7 @@ class SequenceHead(TaskHead):
         return summary_BD.tanh() if self.config.summary_activation == "tanh" else summary_BD.relu()
 
     def score(self, pooled_BD: Tensor) -> Tensor:
-        return self.output(self.drop(self.summarise(pooled_BD))).float() * self.config.scale + self.config.offset
+        return self.output(self.dropout(self.summarise(pooled_BD))).float() * self.config.scale + self.config.offset
 
     def forward(self, states_BTD: Tensor, real_BT: Tensor) -> Tensor:
         return self.score(self.pool(states_BTD, real_BT))
@@ -99,7 +99,7 @@ class TokenHead(TaskHead):
         self.output = nn.Linear(network.width, len(config.labels))
 
     def forward(self, states_BTD: Tensor) -> Tensor:
-        return self.output(self.drop(states_BTD)).float()
+        return self.output(self.dropout(states_BTD)).float()
 
 
 class SpanHead(TaskHead):
@@ -126,23 +126,26 @@ class SpanHead(TaskHead):
         """[B, S, T]: the distribution of the end, for each of S starts."""
         states_BSTD = states_BTD[:, None]
         if self.config.end_given_start:
-            # The matrix reads [state, start's state]. Its two halves apart spare one product for each start.
-            own_DD, start_DD = self.end_hidden.weight.chunk(2, dim=1)
             start_BSD = states_BTD.gather(1, starts_BS[..., None].expand(-1, -1, states_BTD.shape[2]))
-            hidden_BSTD = states_BSTD @ own_DD.T + (start_BSD @ start_DD.T + self.end_hidden.bias)[:, :, None]
-            states_BSTD = self.end_norm(hidden_BSTD.tanh())
+            states_BSTD = self.end_norm(self.given_start(states_BTD, start_BSD).tanh())
         logits_BST = self.end(states_BSTD)[..., 0].float().expand(-1, starts_BS.shape[1], -1)
         return logits_BST.masked_fill(~allowed_BT[:, None], BLOCKED).log_softmax(-1)
+
+    def given_start(self, states_BTD: Tensor, start_BSD: Tensor) -> Tensor:
+        return self.end_hidden(torch.cat(torch.broadcast_tensors(states_BTD[:, None], start_BSD[:, :, None]), -1))
 
     def no_answer_logit(self, states_BTD: Tensor, start_log_probs_BT: Tensor, cls_B: Tensor) -> Tensor:
         """From the expected start and <cls>, never the true start, so that training and prediction agree."""
         start_BD = (start_log_probs_BT.exp()[..., None] * states_BTD).sum(1)
         cls_BD = states_BTD.gather(1, cls_B[:, None, None].expand(-1, -1, states_BTD.shape[2]))[:, 0]
         hidden_BD = self.no_answer_hidden(torch.cat([start_BD, cls_BD], -1)).tanh()
-        return self.no_answer(self.drop(hidden_BD))[:, 0].float()
+        return self.no_answer(self.dropout(hidden_BD))[:, 0].float()
+
+
+_HEADS = {"sequence": SequenceHead, "choice": SequenceHead, "token": TokenHead, "span": SpanHead}
 
 
 def make_head(network: NetworkConfig, config: HeadConfig) -> TaskHead:
-    head = {"tag": TokenHead, "qa": SpanHead}.get(config.task, SequenceHead)(network, config)
+    head = _HEADS[config.kind](network, config)
     initialise(head)
     return head

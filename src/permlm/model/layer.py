@@ -1,40 +1,44 @@
 """One layer: attention, then a feed-forward block, each added to its input and normalised."""
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor, nn
 
-from permlm.model import native
-from permlm.model.attention import Attention, Kernel, QueryBiases
-from permlm.model.cache import LayerCache
+from permlm.model.attention import Attention, AttentionLayout, QueryBiases
+from permlm.model.cache import KeyValues
 from permlm.model.config import NetworkConfig
-from permlm.model.dense import Dense
-from permlm.model.dropout import dropout
-from permlm.model.sight import Sight
 
-
-class NormOfSum(nn.LayerNorm):
-    def forward(self, input: Tensor, update: Tensor | None = None) -> Tensor:
-        if update is not None and native.can_take(input, update, self.weight, self.bias):
-            return native.norm_of_sum(input, update, self.weight, self.bias, self.eps)
-        return super().forward(input if update is None else input + update)
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, approximate="tanh"),
+}
 
 
 class Layer(nn.Module):
     def __init__(self, config: NetworkConfig, shared_biases: QueryBiases | None) -> None:
         super().__init__()
-        self.config = config
         self.attention = Attention(config, shared_biases)
-        self.attention_norm = NormOfSum(config.width, eps=config.norm_eps)
-        self.expand = Dense(config.width, config.ff_width, activation=config.activation)
-        self.contract = Dense(config.ff_width, config.width)
-        self.output_norm = NormOfSum(config.width, eps=config.norm_eps)
+        self.attention_norm = nn.LayerNorm(config.width, eps=config.norm_eps)
+        self.expand = nn.Linear(config.width, config.ff_width)
+        self.activation = ACTIVATIONS[config.activation]()
+        self.activation_dropout = nn.Dropout(config.dropout if config.activation_dropout else 0.0)
+        self.contract = nn.Linear(config.ff_width, config.width)
+        self.output_norm = nn.LayerNorm(config.width, eps=config.norm_eps)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, x_BQD: Tensor, content_BTD: Tensor, past: LayerCache, sight: Sight, kernel: Kernel, rate: float
-    ) -> tuple[Tensor, LayerCache]:
-        """Update `x`, the states of either stream or both: the weights are shared, and only the sight differs."""
-        seen = self.attention.remember(content_BTD.contiguous(), past)
-        x_BQD = self.attention_norm(x_BQD, dropout(self.attention(x_BQD, seen, sight, kernel, rate), rate))
-        inner = self.expand(x_BQD)
-        if self.config.relative:  # XLNet drops here too, and BERT does not
-            inner = dropout(inner, rate)
-        return self.output_norm(x_BQD, dropout(self.contract(inner), rate)), seen
+        self, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout
+    ) -> tuple[Tensor, Tensor | None]:
+        """Update `x`, the states of either stream or both: they share the weights, and differ in what they see."""
+        update_BQD, weights_BNQK = self.attention(x_BQD, content_BTD, past, layout)
+        x_BQD = self.add_and_norm(x_BQD, self.dropout(update_BQD), self.attention_norm)
+        update_BQD = self.contract(self.activation_dropout(self.activations(x_BQD)))
+        return self.add_and_norm(x_BQD, self.dropout(update_BQD), self.output_norm), weights_BNQK
+
+    def activations(self, x_BQD: Tensor) -> Tensor:
+        return self.activation(self.expand(x_BQD))
+
+    def add_and_norm(self, x_BQD: Tensor, update_BQD: Tensor, norm: nn.LayerNorm) -> Tensor:
+        return norm(x_BQD + update_BQD)

@@ -1,167 +1,104 @@
-"""The network: two streams through one stack of layers.
+"""The network as its users call it: a batch and a memory go in, and states and the next memory come out."""
 
-The content stream h starts from the token and sees what ranks no higher. The query stream g runs at the targets only;
-it knows its position but not its token, and sees what ranks strictly lower.
-"""
-
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
-from permlm.errors import require
-from permlm.model.attention import Kernel, QueryBiases
+from permlm.errors import UnsupportedError
 from permlm.model.batch import Batch
-from permlm.model.cache import Cache, LayerCache
+from permlm.model.cache import KeyValues, Past
 from permlm.model.config import NetworkConfig
-from permlm.model.distance_keys import DistanceKeys
-from permlm.model.dropout import dropout
-from permlm.model.embeddings import AbsoluteEmbeddings, RelativeEmbeddings
-from permlm.model.layer import Layer
+from permlm.model.initialisation import initialise
 from permlm.model.memory import Memory
-from permlm.model.ranks import Places
-from permlm.model.sight import Sight
+from permlm.model.output import Output
+from permlm.model.streams import TwoStreamTransformer
 from permlm.model.vocabulary import VocabularyHead
 
-NO_HEAD = "this model has no language-model head: it is an encoder, which can embed text and be fine-tuned"
 
-
-@dataclass(frozen=True)
-class Output:
-    content: Tensor | None  # [B, T, D]; None if the batch has targets, unless `with_content` asked for it
-    query: Tensor | None  # [B, P, D]; None without targets
-    memory: Memory | None = None  # for the next window, if memory was given
-
-
-class Network(nn.Module):
+class Network(TwoStreamTransformer):
     def __init__(self, config: NetworkConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.kernel: Kernel = None
-        self.recompute_layers = False  # activation checkpointing
-        self.embeddings = RelativeEmbeddings(config) if config.relative else AbsoluteEmbeddings(config)
-        shared_biases = QueryBiases(config) if config.tied_biases else None
-        self.layers = nn.ModuleList(Layer(config, shared_biases) for _ in range(config.n_layers))
+        super().__init__(config)
         self.head = VocabularyHead(config) if config.lm_head else None
-        self._distance_keys = DistanceKeys()
         initialise(self)
 
-    @property
-    def device(self) -> torch.device:
-        return self.embeddings.tokens.weight.device
+    def forward(
+        self,
+        batch: Batch,
+        memory: Memory | None = None,
+        *,
+        with_content: bool = False,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Output:
+        """Run the content stream, and the query stream at the batch's targets.
 
-    def forward(self, batch: Batch, memory: Memory | None = None, *, with_content: bool = False) -> Output:
-        content = batch.places()
-        query = None if batch.targets is None else content.take(batch.targets)
-        cache = self.open_cache(self._span(batch, memory), batch, memory)
-        inputs: list[Tensor] | None = None if memory is None else []
-        output, _ = self._streams(cache, batch.tokens, content, query, with_content, inputs=inputs)
-        if memory is not None and inputs is not None:
-            return replace(output, memory=memory.advance(torch.stack(inputs), batch))
-        return output
+        Args:
+            batch: The tokens, and who may see whom.
+            memory: Of the text before. The output then has the memory for the text after.
+            with_content: Give `content` even if the batch has targets, at the cost of most of a layer.
+            output_hidden_states: Give `hidden_states`: each layer's input and then the result, as [B, T + P, D].
+                The T tokens' content stream comes first, and then the P targets' query stream.
+            output_attentions: Give `attentions`: each layer's weights before dropout, as [B, N, T + P, M + T].
+                The M slots of memory come first among the keys.
+
+        Example:
+            >>> output = lm.network(permlm.Batch(torch.tensor([[11, 12, 13]])), output_attentions=True)
+            >>> output.content.shape, output.attentions[0].shape
+            (torch.Size([1, 3, 128]), torch.Size([1, 4, 3, 3]))
+        """
+        batch = batch.standardised()
+        content, query = batch.index(), None
+        if batch.targets is not None:
+            self.require_head()
+            query = content.take(batch.targets)
+        past = self.past(batch.span(), batch, memory)
+        with_content = with_content or output_hidden_states or output_attentions
+        with_states = output_hidden_states or memory is not None
+        output = self.streams(batch.tokens, content, query, past, with_content, with_states, output_attentions)
+        if memory is None or output.hidden_states is None:
+            return output
+        memory = memory.advance(output.hidden_states[:-1], batch)
+        return replace(output, memory=memory, hidden_states=output.hidden_states if output_hidden_states else None)
+
+    def past(self, span: int, batch: Batch, memory: Memory | None) -> Past:
+        """What precedes tokens that lie within `span` positions: each layer's keys for distances and for memory."""
+        config = self.config
+        if not config.relative:
+            if memory is not None or batch.backwards is not None:
+                raise UnsupportedError("memory and reversed rows need relative positions")
+            if span > config.max_positions:
+                limit = f"{config.positions} positions for {config.max_positions} tokens"
+                raise UnsupportedError(f"this model has {limit}, and was given more")
+            return Past([KeyValues()] * config.n_layers, None, 0)
+        max_distance = span - 1 + (0 if memory is None else len(memory))
+        if config.clamp_len is not None:
+            max_distance = torch.sym_min(max_distance, config.clamp_len)
+        layers = [KeyValues(key_NRH) for key_NRH in self.distance_keys(max_distance)]
+        if memory is None:
+            return Past(layers, None, max_distance)
+        for past, layer, states_BMD in zip(layers, self.layers, memory.states, strict=True):
+            past.key, past.value = layer.attention.keys_and_values(states_BMD)
+        return Past(layers, memory.index(batch), max_distance)
 
     def logits(self, states: Tensor) -> Tensor:
-        """Scores over the vocabulary, for states of any leading shape."""
-        return self._head()(states, self.embeddings.tokens.weight)
+        """Scores over the vocabulary.
+
+        Args:
+            states: [..., D], such as an output's `query`.
+
+        Example:
+            >>> lm.network.logits(torch.zeros(2, 128)).shape == (2, lm.network.config.vocab_size)
+            True
+        """
+        return self.require_head()(states, self.embeddings.tokens.weight)
 
     def loss(self, states_BPD: Tensor, labels_BP: Tensor, counted_BP: Tensor) -> Tensor:
-        """The cross entropy of the labels, summed where `counted` is True."""
-        return self._head().loss(states_BPD, self.embeddings.tokens.weight, labels_BP, counted_BP)
+        return self.require_head().loss(states_BPD, self.embeddings.tokens.weight, labels_BP, counted_BP)
 
-    def open_cache(self, span: int, batch: Batch | None = None, memory: Memory | None = None) -> Cache:
-        """Start a cache for tokens that all lie within `span` positions, with the memory that `batch` sees."""
-        reach, layers = 0, [LayerCache()] * len(self.layers)
-        if self.config.relative:
-            reach = span - 1 if self.config.clamp_len is None else torch.sym_min(span - 1, self.config.clamp_len)
-            attentions = [layer.attention for layer in self._layers]
-            layers = [LayerCache(distance_key=key) for key in self._distance_keys.of(attentions, reach, self._rate)]
-        if batch is None or memory is None:
-            return Cache(layers, None, reach)
-        layers = [
-            layer.attention.remember(states_BMD, past)
-            for layer, states_BMD, past in zip(self._layers, memory.states, layers, strict=True)
-        ]
-        return Cache(layers, memory.places(batch), reach)
-
-    def extend(self, cache: Cache, tokens_BT: Tensor, content: Places, query: Places | None) -> tuple[Output, Cache]:
-        """Feed tokens that rank above all cached ones, and run the query stream at places that hold no token yet."""
-        return self._streams(cache, tokens_BT, content, query, with_content=False, grow=True)
-
-    def _streams(
-        self,
-        cache: Cache,
-        tokens_BT: Tensor,
-        content: Places,
-        query: Places | None,
-        with_content: bool,
-        *,
-        inputs: list[Tensor] | None = None,
-        grow: bool = False,
-    ) -> tuple[Output, Cache]:
-        """Run the layers. `inputs` collects what each one read, and `grow` adds its keys and values to the cache."""
-        n_tokens, rate = tokens_BT.shape[1], self._rate
-        keys = content if cache.places is None else cache.places.then(content)
-        look = partial(Sight, keys=keys, reach=cache.reach, n_heads=self.config.n_heads)
-
-        # The streams lie end to end, so that each weight multiplies both at once.
-        x_BQD, queries = self.embeddings.content(tokens_BT, content), content
-        if query is not None:
-            require(self.config.lm_head, NO_HEAD)
-            query = query.strictly_earlier()
-            x_BQD, queries = torch.cat([x_BQD, self.embeddings.query(query)], 1), content.then(query)
-        x_BQD, sight = dropout(x_BQD, rate), look(queries, n_content=n_tokens)
-
-        grown = []
-        for layer, past in zip(self._layers, cache.layers, strict=True):
-            content_BTD = x_BQD[:, :n_tokens]
-            if inputs is not None:
-                inputs.append(content_BTD.detach())
-            if layer is self.layers[-1] and query is not None and not with_content:
-                # Predictions come from g, which reads the last layer's input: its h would go unused.
-                x_BQD, sight = x_BQD[:, n_tokens:].contiguous(), look(query, n_content=0)
-            run = partial(checkpoint, layer, use_reentrant=False) if self.recompute_layers and self.training else layer
-            x_BQD, seen = run(x_BQD, content_BTD, past, sight, self.kernel, rate)
-            grown.append(seen if grow else past)
-
-        if self.config.relative:
-            x_BQD = dropout(x_BQD, rate)
-        output = Output(
-            content=x_BQD[:, :n_tokens] if query is None or with_content else None,
-            query=None if query is None else x_BQD[:, sight.n_content :],
-        )
-        return output, Cache(grown, keys, cache.reach) if grow else cache
-
-    def _span(self, batch: Batch, memory: Memory | None) -> int:
-        """How many positions the batch and its memory cover."""
-        span = batch.tokens.shape[1] if batch.positions is None else int(batch.positions.max()) + 1
-        if not self.config.relative:
-            require(memory is None and batch.backwards is None, "memory and reversed rows need relative positions")
-            limit = self.config.max_positions
-            require(span <= limit, f"this model has absolute positions for {limit} tokens, and was given more")
-        return span + (0 if memory is None else len(memory))
-
-    def _head(self) -> VocabularyHead:
-        require(self.head is not None, NO_HEAD)
-        assert self.head is not None
+    def require_head(self) -> VocabularyHead:
+        if self.head is None:
+            raise UnsupportedError(
+                "this model has no language-model head: it is an encoder, which can embed text and be fine-tuned"
+            )
         return self.head
-
-    @property
-    def _layers(self) -> list[Layer]:
-        return list(self.layers)  # type: ignore[arg-type]
-
-    @property
-    def _rate(self) -> float:
-        return self.config.dropout if self.training else 0.0
-
-
-def initialise(module: nn.Module) -> None:
-    """As in XLNet and BERT: small normal weights, zero biases, and norms that change nothing."""
-    for name, parameter in module.named_parameters():
-        if name.endswith("bias"):
-            nn.init.zeros_(parameter)
-        elif name.endswith("norm.weight"):
-            nn.init.ones_(parameter)
-        else:
-            nn.init.normal_(parameter, std=0.02)

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from permlm.errors import require
+from permlm.data.corpus import Corpus
+from permlm.errors import DataError, SettingsError
 from permlm.pretraining.prepare import origin_of, store_for
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.stream import Stream, hold_out
 from permlm.settings import PretrainOptions
-from permlm.text.corpus import Corpus
 from permlm.text.store import TokenStore
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.run import Run
@@ -58,7 +58,7 @@ class DataMaker:
     def make(self, corpus: Source, valid: Source | None, tokenizer: Tokenizer | None, recipe: Recipe) -> Data:
         store = self._store(corpus, "data", "data", tokenizer)
         needed = 2 * (recipe.seq_len + recipe.mem_len) + 64
-        require(
+        DataError.require(
             len(store.tokens) >= needed,
             f"too little text: {len(store.tokens):,} tokens, where --seq-len {recipe.seq_len} needs {needed:,} or more",
         )
@@ -80,9 +80,13 @@ class DataMaker:
         if isinstance(source, TokenStore):
             own = source.tokenizer.fingerprint()
             fits = tokenizer is None or tokenizer.fingerprint() == own
-            require(fits, f"{source.folder} was prepared with another tokenizer than this run's; give the text itself")
+            SettingsError.require(
+                fits, f"{source.folder} was prepared with another tokenizer than this run's; give the text itself"
+            )
             asks = tokenizer is None and (options.vocab_size or options.characters)
-            require(not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters")
+            SettingsError.require(
+                not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters"
+            )
             self._bind(identity(own, source.fingerprint))
             return source
 

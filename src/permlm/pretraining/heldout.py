@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from permlm.formats.model import Model
-from permlm.model.objectives import target_states
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.stream import Stream
-from permlm.pretraining.windows import Problem, Windows
-from permlm.training.job import Lesson
+from permlm.pretraining.windows import Instance, Windows
+from permlm.runtime.model import Model
+from permlm.training.job import TrainingBatch
 from permlm.training.world import World
 
 _BATCH_TOKENS = 2048
@@ -30,30 +29,29 @@ class HeldOut:
         self.starts = range(0, len(stream) - self.length + 1, self.length * every)
         self.n_left_over = len(stream) % self.length if every == 1 else 0
 
-    def problems(self, starts: Iterable[int]) -> Iterator[Problem]:
+    def instances(self, starts: Iterable[int]) -> Iterator[Instance]:
         for start in starts:
             window = self.windows.window(start, length=min(self.length, self.n_tokens - start))
             yield self.windows.pose(np.random.default_rng(start), window)
 
-    def lessons(self, world: World) -> Iterator[Lesson]:
+    def batches(self, world: World) -> Iterator[TrainingBatch]:
         starts, rows = self.starts[world.rank :: world.size], max(1, _BATCH_TOKENS // self.length)
         for first in range(0, len(starts), rows):
-            yield self.windows.collate(list(self.problems(starts[first : first + rows])))
+            yield self.windows.collate(list(self.instances(starts[first : first + rows])))
         if self.n_left_over and world.rank == 0:
-            yield self.windows.collate(list(self.problems([self.n_tokens - self.n_left_over])))
+            yield self.windows.collate(list(self.instances([self.n_tokens - self.n_left_over])))
 
     def measure(self, world: World, unigram: np.ndarray | None = None) -> dict[str, float]:
         """The mean loss in nats; with log-probabilities of the tokens in `unigram`, their loss on the same targets."""
         model, total, total_unigram, count = self.model, 0.0, 0.0, 0
         with model.evaluating():
-            for lesson in self.lessons(world):
+            for batch in self.batches(world):
                 if unigram is not None:
-                    total_unigram -= unigram[lesson.answers["labels"][lesson.answers["counted"]].numpy()].sum()
-                lesson = lesson.to(model.network.device)
-                objective, mask_id = model.pretraining.objective, model.tokenizer.special.mask
-                states, _ = target_states(model.network, objective, lesson.batch, mask_id)
-                total += model.network.loss(states, lesson.answers["labels"], lesson.answers["counted"]).item()
-                count += lesson.weight
+                    total_unigram -= unigram[batch.answers["labels"][batch.answers["counted"]].numpy()].sum()
+                batch = model.send(batch)
+                states, _ = model.target_states(batch.inputs)
+                total += model.network.loss(states, batch.answers["labels"], batch.answers["counted"]).item()
+                count += batch.weight
         total, total_unigram, n_targets = world.sum(total, float(total_unigram), count)
         baseline = {} if unigram is None else {"unigram_loss": total_unigram / n_targets}
         return {"loss": total / n_targets, **baseline, "n_targets": int(n_targets)}

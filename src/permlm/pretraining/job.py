@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from permlm.formats.model import Model
 from permlm.model.memory import Memory
-from permlm.model.objectives import target_states
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.windows import Windows
-from permlm.training.job import Job, Lesson
+from permlm.runtime.model import Model
+from permlm.training.job import Job, TrainingBatch
 from permlm.training.world import World
 
 Probe = Callable[[Model], dict[str, float]]  # more results to log with each held-out loss
@@ -23,18 +22,17 @@ class PretrainingJob(Job):
         self.mem_len = windows.recipe.mem_len
         self.probe: Probe | None = None
 
-    def lesson(self, step: int, rows: range) -> Lesson:
-        return self.windows.lesson(step, rows)
+    def make_batch(self, step: int, rows: range) -> TrainingBatch:
+        return self.windows.make_batch(step, rows)
 
     def row_tokens(self, step: int) -> int:
         return self.windows.recipe.seq_len
 
-    def forward(self, lesson: Lesson, memory: Memory | None) -> tuple[Tensor, Memory | None]:
-        network, answers = self.model.network, lesson.answers
+    def forward(self, batch: TrainingBatch, memory: Memory | None) -> tuple[Tensor, Memory | None]:
+        network, answers = self.model.network, batch.answers
         if memory is not None:
             memory = memory.reset(answers["fresh"])
-        mask_id = self.model.tokenizer.special.mask
-        states_BPD, memory = target_states(network, self.windows.recipe.objective, lesson.batch, mask_id, memory)
+        states_BPD, memory = self.model.target_states(batch.inputs, memory)
         return network.loss(states_BPD, answers["labels"], answers["counted"]), memory
 
     def evaluate(self, world: World) -> dict[str, float]:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
+from permlm.data.corpus import Corpus
+from permlm.errors import DataError, SettingsError, StorageError
 from permlm.formats.loading import load_tokenizer
 from permlm.settings import CorpusOptions, PrepareOptions
 from permlm.storage import discard, require_unused
-from permlm.text.corpus import Corpus
 from permlm.text.store import TokenStore, is_store
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE, learn_tokenizer
@@ -22,7 +22,7 @@ def open_source(sources: Sequence[str], options: CorpusOptions, without: object 
     stores = [source for source in sources if is_store(Path(source))]
     if not stores:
         return Corpus(sources, options, without if isinstance(without, Corpus) else None)
-    require(len(sources) == 1, f"{stores[0]} is a prepared store, which cannot be mixed with other text")
+    SettingsError.require(len(sources) == 1, f"{stores[0]} is a prepared store, which cannot be mixed with other text")
     return TokenStore.open(Path(stores[0]))
 
 
@@ -53,7 +53,7 @@ def store_for(
         _require_text(corpus)
         say(f"Learning a tokenizer from {corpus.name}")
         tokenizer = learn_tokenizer((line.text for line in corpus), options, vocab_size)
-    store = TokenStore.write(folder, corpus, tokenizer, source)
+    store = TokenStore.write(folder, corpus, corpus.name, tokenizer, source)
     n_tokens, unknown = len(store.tokens), tokenizer.special.unknown
     documents = f"{len(store.document_ends):,} document(s)"
     say(f"{corpus.name}: {n_tokens:,} tokens in {documents}, with a vocabulary of {tokenizer.vocab_size:,}")
@@ -67,16 +67,14 @@ def _require_text(corpus: Corpus) -> None:
         size += len(line.text)
         if size >= MIN_CHARACTERS:
             return
-    require(size, f"{corpus.name} has no text: it is empty")
-    raise PermlmError(
-        f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed"
-    )
+    DataError.require(size, f"{corpus.name} has no text: it is empty")
+    raise DataError(f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed")
 
 
 def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> TokenStore:
     corpus = open_source(sources, options)
     if not isinstance(corpus, Corpus):
-        raise PermlmError(f"{sources[0]} is a prepared store already")
+        raise SettingsError(f"{sources[0]} is a prepared store already")
     return prepare_once(corpus, out, options)
 
 
@@ -88,7 +86,9 @@ def prepare_once(corpus: Corpus, out: Path, options: PrepareOptions, tokenizer: 
     source = str(origin_of(corpus, options, tokenizer))
     if is_store(out):
         same = TokenStore.open(out).source == source
-        require(same, f"{out} already holds a store of other text or settings; choose another --out, or remove it")
+        StorageError.require(
+            same, f"{out} already holds a store of other text or settings; choose another --out, or remove it"
+        )
         say(f"{out} is prepared already")
     store_for(corpus, out, source, options, tokenizer, DEFAULT_VOCAB_SIZE)
     return TokenStore.open(out)

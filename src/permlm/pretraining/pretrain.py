@@ -9,25 +9,25 @@ from typing import Any
 import torch
 
 from permlm.console import say
-from permlm.errors import require
+from permlm.errors import SettingsError
 from permlm.formats.loading import load_tokenizer
-from permlm.formats.model import Model, Pretraining
 from permlm.model.config import NetworkConfig
 from permlm.pretraining.data import DataMaker, Source
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network, training_defaults
-from permlm.pretraining.start import continued_model, give_head_start, new_model
+from permlm.pretraining.start import continued_model, new_model, warm_start
 from permlm.pretraining.windows import Windows
+from permlm.runtime.determinism import own_randomness, seed_generators
+from permlm.runtime.model import Model, Pretraining
 from permlm.settings import PretrainOptions
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
 from permlm.training.checkpoints import Counters
-from permlm.training.devices import find_device, place
 from permlm.training.loop import train
 from permlm.training.plan import Plan
 from permlm.training.run import Run, open_run
-from permlm.training.world import World, join_world
+from permlm.training.world import World, join_world, training_device
 
 # With no length given, a run ends at whichever of these comes first.
 _DEFAULT_MINUTES, _DEFAULT_EPOCHS = 5, 10
@@ -35,20 +35,23 @@ _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
 def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe: Probe | None = None) -> Model:
-    require(options.init or not options.add_tokens, "--add-tokens needs --init; a new tokenizer finds its own terms")
-    with join_world(find_device(options.device)) as world, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(options.seed or 0)
+    SettingsError.require(
+        options.init or not options.add_tokens, "--add-tokens needs --init; a new tokenizer finds its own terms"
+    )
+    device = training_device(options.device)
+    with join_world(device) as world, own_randomness(device):
+        seed_generators(options.seed or 0, device)
         valid = open_source(options.valid, options) if options.valid else None
         corpus = open_source(sources, options, without=valid)
         with open_run(out, "pretrain", world) as run:
-            job, plan = _set_up(corpus, valid, run, options, world)
+            job, plan = _set_up(corpus, valid, run, options, world, device)
             job.probe = probe
             _conclude(train(job, plan, run, world), out)
     return job.model
 
 
 def _set_up(
-    corpus: Source, valid: Source | None, run: Run, options: PretrainOptions, world: World
+    corpus: Source, valid: Source | None, run: Run, options: PretrainOptions, world: World, device: torch.device
 ) -> tuple[PretrainingJob, Plan]:
     # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
     earlier = continued_model(options) if options.init else None
@@ -64,13 +67,13 @@ def _set_up(
     data = maker.make(corpus, valid, tokenizer, recipe)
 
     if earlier is None:
-        config = new_network(options, data.tokenizer.vocab_size, data.tokenizer.special.mask)
+        config = run.continuing(new_network(options, data.tokenizer.vocab_size, data.tokenizer.special.mask))
     world.first(lambda: run.bind({"network": asdict(config)}))
     unigram = data.unigram(config.vocab_size)
     model = earlier or new_model(config, data.tokenizer)
     if not earlier and options.recipe != "paper" and not run.started:
-        give_head_start(model.network, data)
-    place(model, options)
+        warm_start(model.network, data)
+    model.place(device, options.precision)
     earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
     model.card = {"settings": {name: value for name, value in settings.items() if value is not None}}

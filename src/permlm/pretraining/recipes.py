@@ -3,10 +3,11 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from permlm.errors import require
-from permlm.formats.model import Pretraining
+from permlm.errors import SettingsError
+from permlm.formats.families import FAMILIES
 from permlm.model.config import SIZES, NetworkConfig
-from permlm.model.objectives import Objective
+from permlm.model.objectives import objective_named
+from permlm.runtime.model import Pretraining
 from permlm.settings import PretrainOptions, flag
 
 _SEPARATORS = 4  # the most that two segments add
@@ -16,7 +17,7 @@ _SEPARATORS = 4  # the most that two segments add
 class Recipe:
     """How windows, targets and orders are drawn."""
 
-    objective: Objective
+    objective: str
     seq_len: int
     predict_fraction: float
     spans: bool = True
@@ -28,12 +29,12 @@ class Recipe:
 
     def __post_init__(self) -> None:
         seq_len, reuse_len = self.seq_len, self.reuse_len
-        require(reuse_len <= seq_len, f"--reuse-len {reuse_len} must be at most --seq-len {seq_len}")
-        require(
-            self.n_targets or self.objective == "clm",
+        SettingsError.require(reuse_len <= seq_len, f"--reuse-len {reuse_len} must be at most --seq-len {seq_len}")
+        SettingsError.require(
+            self.n_targets or objective_named(self.objective).predicts_every_token,
             f"--predict-fraction {self.predict_fraction:.3g} of --seq-len {seq_len} is less than one target",
         )
-        require(
+        SettingsError.require(
             not self.two_segments or seq_len - reuse_len >= _SEPARATORS + 2,
             f"two segments need {_SEPARATORS + 2} tokens after --reuse-len {reuse_len}, and --seq-len is {seq_len}; "
             "change those, or give --no-two-segments",
@@ -46,22 +47,23 @@ class Recipe:
 
 def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pretraining | None) -> Recipe:
     """`earlier` is the pretraining of the --init model."""
-    paper, wide = options.recipe == "paper", config.width
-    if not config.relative:
+    paper, seq_len = options.recipe == "paper", _window(options, config.width)
+    if not config.supports_memory:
         for name in ("mem_len", "reversed_rows"):
-            require(not getattr(options, name), f"{flag(name)} needs relative positions, and these are absolute")
-    seq_len = (512 if wide > 256 else 256 if wide > 128 else 128) if paper else (128 if wide > 256 else 64)
+            SettingsError.require(
+                not getattr(options, name), f"{flag(name)} needs relative positions, and these are {config.positions}"
+            )
     values: dict[str, Any] = {"objective": "plm", "predict_fraction": 1 / 2, "run_share": 0.25}
     if earlier:
         values["predict_fraction"] = 1 / 3
-        seq_len = seq_len if config.relative else min(seq_len, config.max_positions)
+        seq_len = min(seq_len, config.position_limit or seq_len)
         if earlier.text_end is not None:  # permlm trained it, so it goes on as it was
             values |= {"objective": earlier.objective, "mem_len": earlier.mem_len}
             seq_len = earlier.seq_len
     seq_len = values["seq_len"] = options.seq_len or seq_len
     if paper:
         values |= {"predict_fraction": 1 / 6, "run_share": 0.0, "two_segments": True}
-        if config.relative:
+        if config.supports_memory:
             mem_len = values.get("mem_len") or seq_len * 3 // 4
             values |= {"mem_len": mem_len, "reuse_len": seq_len // 2, "reversed_rows": True}
     given = options.given()
@@ -70,13 +72,23 @@ def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pret
 
 def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> NetworkConfig:
     paper, size = options.recipe == "paper", options.size or "tiny"
-    values: dict[str, Any] = dict(SIZES[size], vocab_size=vocab_size, positions=options.positions or "relative")
-    values["dropout"] = 0.1 * paper if options.dropout is None else options.dropout
-    if options.positions == "absolute":
-        config = NetworkConfig(**values, mask_id=mask_id)
-        return replace(config, max_positions=choose_recipe(options, config, None).seq_len)
+    family = FAMILIES["bert" if options.positions == "absolute" else "xlnet"]
+    dropout = 0.1 * paper if options.dropout is None else options.dropout
+    mask = {"mask_id": mask_id} if family.architecture.get("query_start") == "mask" else {}
+    config = family.config(**SIZES[size], **mask, vocab_size=vocab_size, dropout=dropout)
+    seq_len = _window(options, config.width)
+    if config.position_limit:
+        return replace(config, max_positions=seq_len)
     # Short windows never show long distances. Clamping lets the network read longer ones all the same.
-    return NetworkConfig(**values, clamp_len=None if paper else (options.seq_len or 64) // 2)
+    return replace(config, clamp_len=None if paper else seq_len // 2)
+
+
+def _window(options: PretrainOptions, width: int) -> int:
+    if options.seq_len:
+        return options.seq_len
+    if options.recipe == "paper":
+        return 512 if width > 256 else 256 if width > 128 else 128
+    return 128 if width > 256 else 64
 
 
 def training_defaults(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:

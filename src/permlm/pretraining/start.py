@@ -9,19 +9,20 @@ import torch
 import torch.nn.functional as F
 
 from permlm.console import say
-from permlm.errors import require
+from permlm.data.decoding import TextFile
+from permlm.errors import SettingsError
 from permlm.formats.loading import load_model, load_tokenizer
-from permlm.formats.model import Model, Pretraining, rebuilt
 from permlm.model.attention import Attention
 from permlm.model.config import SIZES, NetworkConfig
-from permlm.model.embeddings import AbsoluteEmbeddings
-from permlm.model.network import Network, initialise
+from permlm.model.initialisation import initialise
+from permlm.model.network import Network
 from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
-from permlm.pretraining.company import token_vectors
+from permlm.pretraining.cooccurrence import token_vectors
 from permlm.pretraining.data import Data
-from permlm.settings import PretrainOptions
-from permlm.text.decoding import TextFile
+from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.weights import rebuilt
+from permlm.settings import MAX_SEQ_LEN, PretrainOptions
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
@@ -33,13 +34,13 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
 
 
 @torch.no_grad()
-def give_head_start(network: Network, data: Data) -> None:
+def warm_start(network: Network, data: Data) -> None:
     """Start a new network with what it would otherwise be slow to learn."""
     config, embeddings = network.config, network.embeddings
     assert network.head is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
     embeddings.tokens.weight += _VECTOR_LENGTH * token_vectors(data.training, config.vocab_size, config.width)
-    if isinstance(embeddings, AbsoluteEmbeddings):  # near positions start alike, and as loud as the tokens
+    if embeddings.positions is not None:  # near positions start alike, and as loud as the tokens
         waves_TD = sinusoids(config.max_positions, config.width, network.device)[: config.max_positions]
         embeddings.positions.weight.copy_(_VECTOR_LENGTH * F.normalize(waves_TD))
     look_at_neighbours(network)
@@ -95,13 +96,13 @@ def _refuse_contradictions(model: Model, options: PretrainOptions) -> None:
         f"--positions {options.positions}": options.positions in (None, config.positions),
         f"--vocab-size {options.vocab_size}": options.vocab_size in (None, tokenizer.vocab_size),
         "--characters": not options.characters or tokenizer.spaces == "tokens",
-        f"--seq-len {options.seq_len}": config.relative or (options.seq_len or 0) <= config.max_positions,
+        f"--seq-len {options.seq_len}": (options.seq_len or 0) <= (config.position_limit or MAX_SEQ_LEN),
         f"--tokenizer {options.tokenizer}": not options.tokenizer
         or load_tokenizer(options.tokenizer).fingerprint() == tokenizer.fingerprint(),
     }
-    positions = "relative positions" if config.relative else f"{config.max_positions} absolute positions"
+    positions = f"{config.position_limit or ''} {config.positions} positions".lstrip()
     for option, fit in fits.items():
-        require(
+        SettingsError.require(
             fit,
             f"{option} contradicts --init {options.init}, which has {config.n_layers} layers of width {config.width}, "
             f"{positions} and its own tokenizer of {tokenizer.vocab_size:,} tokens; leave that flag out",

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from permlm.model.batch import Batch, filled, pad
+from permlm.model.batch import Batch
+from permlm.model.objectives import objective_named
+from permlm.model.padding import pad, pad_targets, padding_mask
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.spans import choose_spans, choose_tokens, word_starts
 from permlm.pretraining.stream import Stream
 from permlm.text.tokenizer import Tokenizer
-from permlm.training.job import Lesson
+from permlm.training.job import TrainingBatch
 
 _SHORTEST_LANE = 64  # steps for which a row reads on, however small the corpus
 _LINE_SEARCH = 512  # tokens
@@ -28,7 +30,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Instance:
     window: Window
     ranks: np.ndarray
     targets: np.ndarray
@@ -40,7 +42,7 @@ class Windows:
     ) -> None:
         """`framed` puts each window between [CLS] and [SEP]. `rows` is the global batch size."""
         self.stream, self.tokenizer, self.recipe, self.framed = stream, tokenizer, recipe, framed
-        self.n_rows, self.seed = rows, seed
+        self.n_rows, self.seed, self.objective = rows, seed, objective_named(recipe.objective)
         n_added = len(tokenizer.pack([], []).ids) if recipe.two_segments else 2 * framed
         self.n_text = recipe.seq_len - n_added
         # With memory a row moves on by just the part that it kept. Any more would skip text, and any less would
@@ -51,14 +53,14 @@ class Windows:
     def steps_per_epoch(self) -> float:
         return len(self.stream) / (self.stride * self.n_rows)
 
-    def lesson(self, step: int, rows: range) -> Lesson:
-        return self.collate([self.problem(step, row) for row in rows])
+    def make_batch(self, step: int, rows: range) -> TrainingBatch:
+        return self.collate([self.instance(step, row) for row in rows])
 
-    def problem(self, step: int, row: int) -> Problem:
+    def instance(self, step: int, row: int) -> Instance:
         rng, recipe = np.random.default_rng([self.seed, step, row]), self.recipe
         backwards = recipe.reversed_rows and 2 * row >= self.n_rows
         start, fresh = self._lane(step, row, backwards) if recipe.mem_len else (self._shuffled(step, row), False)
-        simple = recipe.objective == "plm" and not recipe.two_segments and not recipe.reuse_len
+        simple = self.objective.uses_query_stream and not recipe.two_segments and not recipe.reuse_len
         if simple and rng.random() < recipe.run_share:
             return self._run(rng, start, backwards, fresh)
         window = self._two_segments(rng, start, backwards) if recipe.two_segments else self.window(start, backwards)
@@ -108,25 +110,26 @@ class Windows:
     def _ends_line(self, tokens: np.ndarray) -> np.ndarray:
         return (tokens == self.tokenizer.special.line_end) | (tokens == self.tokenizer.special.document_end)
 
-    def pose(self, rng: np.random.Generator, window: Window) -> Problem:
-        """The three objectives, as ranks and targets."""
-        recipe, length = self.recipe, len(window.tokens)
-        if recipe.objective == "clm":
-            return Problem(window, np.arange(length), np.flatnonzero(window.is_text))
-        count = max(1, recipe.n_targets * length // recipe.seq_len)
-        if recipe.spans:
-            starts = word_starts(window.tokens, self.tokenizer, window.backwards)
-            targets = choose_spans(rng, starts, window.is_text, count)
-        else:
-            targets = choose_tokens(rng, window.is_text, count)
-        if recipe.objective == "mlm":
-            return Problem(window, ranks_of(length, [], recipe.reuse_len), np.sort(targets))
-        # As in the authors' code, <sep> and <cls> take a place in the order. BERT's have always been context.
-        separators = np.flatnonzero(~window.is_text & (not self.framed))
-        order = rng.permutation(np.concatenate([targets, separators]))
-        return Problem(window, ranks_of(length, order, recipe.reuse_len), np.sort(targets))
+    def pose(self, rng: np.random.Generator, window: Window) -> Instance:
+        recipe = self.recipe
+        count = max(1, recipe.n_targets * len(window.tokens) // recipe.seq_len)
 
-    def _run(self, rng: np.random.Generator, start: int, backwards: bool, fresh: bool) -> Problem:
+        def draw_targets() -> np.ndarray:
+            if not recipe.spans:
+                return choose_tokens(rng, window.is_text, count)
+            return choose_spans(
+                rng, word_starts(window.tokens, self.tokenizer, window.backwards), window.is_text, count
+            )
+
+        def draw_order(targets: np.ndarray) -> np.ndarray:
+            # As in the authors' code, <sep> and <cls> take a place in the order. BERT's have always been context.
+            return rng.permutation(
+                targets if self.framed else np.concatenate([targets, np.flatnonzero(~window.is_text)])
+            )
+
+        return Instance(window, *self.objective.pose(window.is_text, draw_targets, draw_order, recipe.reuse_len))
+
+    def _run(self, rng: np.random.Generator, start: int, backwards: bool, fresh: bool) -> Instance:
         """Consecutive targets with nothing after them, as in scoring a sentence or writing on from a prompt."""
         length = self.recipe.seq_len
         count = min(self.recipe.n_targets, length - 1 - self.framed)
@@ -139,19 +142,19 @@ class Windows:
         order = [targets, targets, targets[::-1], rng.permutation(targets)][rng.integers(4)]
         ranks = ranks_of(length, order)
         ranks[first + count :] = count + 1
-        return Problem(replace(self.window(start, backwards), fresh=fresh), ranks, targets)
+        return Instance(replace(self.window(start, backwards), fresh=fresh), ranks, targets)
 
-    def collate(self, problems: list[Problem]) -> Lesson:
-        windows, targets = [problem.window for problem in problems], [problem.targets for problem in problems]
+    def collate(self, instances: list[Instance]) -> TrainingBatch:
+        windows, targets = [instance.window for instance in instances], [instance.targets for instance in instances]
         segments = [window.segments for window in windows if window.segments is not None]
         batch = Batch(
             tokens=pad([window.tokens for window in windows]),
-            ranks=pad([problem.ranks for problem in problems]),
-            targets=(targets_BP := pad(targets)),
+            ranks=pad([instance.ranks for instance in instances]),
+            targets=(targets_BP := pad_targets(targets)),
             segments=pad(segments) if segments else None,
             backwards=torch.tensor([window.backwards for window in windows]) if self.recipe.reversed_rows else None,
             reuse_len=self.recipe.reuse_len or None,
         )
-        answers = {"labels": batch.tokens.gather(1, targets_BP), "counted": filled(targets)}
+        answers = {"labels": batch.tokens.gather(1, targets_BP), "counted": padding_mask(targets)}
         answers["fresh"] = torch.tensor([window.fresh for window in windows])
-        return Lesson(batch, answers, weight=sum(map(len, targets)), n_tokens=batch.tokens.numel())
+        return TrainingBatch(batch, answers, weight=sum(map(len, targets)), n_tokens=batch.tokens.numel())

@@ -1,1 +1,1 @@
-"""Fine-tuning: one file for each task."""
+"""Fine-tuning. A file `name.py` here, with a subclass `Name` of `Task`, is `--task name`."""

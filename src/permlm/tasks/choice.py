@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import excerpt
-from permlm.errors import PermlmError, require
-from permlm.formats.model import Model
+from permlm.data.decoding import TextFile, field_named
+from permlm.data.tables import read_records
+from permlm.errors import DataError
 from permlm.model.heads import BLOCKED, HeadConfig
+from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.sequence import SequenceItem, SequenceTask
-from permlm.tasks.task import Example, Prediction, pick
-from permlm.text.decoding import TextFile, check_text, field_named
-from permlm.text.tables import read_records
-from permlm.training.job import Lesson
+from permlm.tasks.common.sequence import SequenceItem, SequenceTask
+from permlm.tasks.common.task import Example, Prediction, pick
+from permlm.text.checks import check_text
+from permlm.training.job import TrainingBatch
 
 _PASSAGE = ("article", "passage", "context", "text")
 _OPTIONS = ("options", "choices", "endings")
@@ -50,7 +51,7 @@ class Choice(SequenceTask[ChoiceExample]):
 
     @classmethod
     def new_head(cls, examples: Sequence[ChoiceExample], model: Model, options: FinetuneOptions) -> HeadConfig:
-        return HeadConfig("choice", **cls.head_style(model, options))
+        return HeadConfig("choice", "choice", **cls.head_style(model, options))
 
     def inputs(self, file: TextFile, options: DataOptions) -> Iterator[ChoiceExample]:
         return (_example(record, place) for place, record in _questions(file))
@@ -67,16 +68,16 @@ class Choice(SequenceTask[ChoiceExample]):
     def target(self, example: ChoiceExample) -> float:
         return example.answer or 0
 
-    def _logits(self, lesson: Lesson) -> Tensor:
+    def _logits(self, batch: TrainingBatch) -> Tensor:
         """[questions, options], where questions may have different numbers of options."""
-        rows = self.scores(lesson)[:, 0].split(lesson.answers["n_sequences"].tolist())
+        rows = self.scores(batch)[:, 0].split(batch.answers["n_sequences"].tolist())
         return torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=BLOCKED)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return F.cross_entropy(self._logits(lesson), lesson.answers["targets"].long(), reduction="sum")
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        return F.cross_entropy(self._logits(batch), batch.answers["targets"].long(), reduction="sum")
 
-    def outputs(self, lesson: Lesson) -> Sequence[Any]:
-        return self._logits(lesson).softmax(-1).tolist()
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        return self._logits(batch).softmax(-1).tolist()
 
     def decode(self, example: ChoiceExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
         probabilities = outputs[0][: len(example.options)]
@@ -103,7 +104,7 @@ def _questions(source: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
                 continue
             questions, options = (pick(record, str(file), list, name) for name in ("questions", "options"))
             answers = pick(record, str(file), list, "answers", optional=True) or [None] * len(questions)
-            require(
+            DataError.require(
                 len(questions) == len(options) == len(answers),
                 f"{file} has unequal numbers of questions, options and answers",
             )
@@ -117,7 +118,7 @@ def _questions(source: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _example(record: Any, place: str, labelled: bool = False) -> ChoiceExample:
     options = [str(option) for option in pick(record, place, list | tuple, *_OPTIONS)]
-    require(len(options) >= 2, f"{place}: a question needs at least two options")
+    DataError.require(len(options) >= 2, f"{place}: a question needs at least two options")
     passage = pick(record, place, str, *_PASSAGE, optional=True)
     question = pick(record, place, str, "question", optional=passage is not None) or ""
     texts = (passage, question) if passage else (question, "")
@@ -135,4 +136,4 @@ def _answer(answer: str | float, options: list[str], place: str) -> int:
             return names.index(name)
     if (index := spelled.removesuffix(".0")) in indices:
         return int(index)
-    raise PermlmError(f"{place}: the answer {excerpt(answer)} is no option's letter, index (from 0) or text")
+    raise DataError(f"{place}: the answer {excerpt(answer)} is no option's letter, index (from 0) or text")

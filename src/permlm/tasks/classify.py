@@ -11,22 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import excerpt, report
-from permlm.errors import PermlmError, require
-from permlm.formats.model import Model
+from permlm.data.decoding import TextFile
+from permlm.errors import DataError, FormatError
 from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.metrics import class_metrics
-from permlm.tasks.sequence import SequenceItem
-from permlm.tasks.tabular import TableExample, TableTask, table_examples
-from permlm.tasks.task import Prediction
-from permlm.text.decoding import TextFile
-from permlm.training.job import Lesson
+from permlm.tasks.common.metrics import class_metrics
+from permlm.tasks.common.sequence import SequenceItem
+from permlm.tasks.common.tabular import TableExample, TableTask, table_examples
+from permlm.tasks.common.task import Prediction
+from permlm.training.job import TrainingBatch
 
 MAX_LABELS = 10_000
 
 
 class Classify(TableTask):
     metric = "accuracy"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        FormatError.require(self.labels, "this model's head has no labels to classify with")
 
     @classmethod
     def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[TableExample]:
@@ -40,7 +44,7 @@ class Classify(TableTask):
         for example in examples:
             if _key(example.label) not in names:
                 labels = ", ".join(map(excerpt, known[:12])) + ", …" * (len(known) > 12)
-                raise PermlmError(
+                raise DataError(
                     f"{example.place}: the label {excerpt(example.label)} was not seen in training, only {labels}"
                 )
         respelled = [example for example in examples if example.label != names[_key(example.label)]]
@@ -54,26 +58,28 @@ class Classify(TableTask):
     @classmethod
     def new_head(cls, examples: Sequence[TableExample], model: Model, options: FinetuneOptions) -> HeadConfig:
         labels, first = sorted({example.label for example in examples}, key=_natural_order), examples[0]
-        require(
+        DataError.require(
             len(labels) > 1, f"{first.place}: this and every other row have the label {labels[0]!r}, a single class"
         )
-        require(
+        DataError.require(
             len(labels) <= MAX_LABELS and (len(labels) < len(examples) or len(examples) < 20),
             f"{first.place} and on: {len(labels):,} different labels in {len(examples):,} rows are not classes "
             f"(the limit is {MAX_LABELS:,}); check --label, or use --task regress",
         )
         counts = Counter(example.label for example in examples)
         report("Found", "one-row label", [f"{x.place}, {excerpt(x.label)}" for x in examples if counts[x.label] == 1])
-        return HeadConfig("classify", labels, **cls.head_style(model, options), settings=dict(first.columns))
+        return HeadConfig(
+            "classify", "sequence", labels, **cls.head_style(model, options), settings=dict(first.columns)
+        )
 
     def target(self, example: TableExample) -> float:
         return 0 if example.label is None else self.labels.index(example.label)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return F.cross_entropy(self.scores(lesson), lesson.answers["targets"].long(), reduction="sum")
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        return F.cross_entropy(self.scores(batch), batch.answers["targets"].long(), reduction="sum")
 
-    def outputs(self, lesson: Lesson) -> Sequence[Any]:
-        return self.scores(lesson).softmax(-1).tolist()
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        return self.scores(batch).softmax(-1).tolist()
 
     def decode(self, example: TableExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
         probabilities = dict(zip(self.labels, outputs[0], strict=True))

@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import report
-from permlm.formats.model import Model
+from permlm.data.decoding import TextFile
 from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
+from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
-from permlm.tasks.task import Item, Prediction, Task
-from permlm.text.decoding import TextFile
+from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
+from permlm.tasks.common.task import Item, Prediction, Task
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import Tokens
-from permlm.training.job import Lesson
+from permlm.training.job import TrainingBatch
 
 _N_STARTS = 5
 _OVERLAP = 128  # tokens that two windows of a passage share, at most
@@ -48,6 +48,7 @@ class _Best(NamedTuple):
 class Qa(Task[QaExample, QaItem]):
     metric = "f1"
     defaults: ClassVar = {"batch_size": 16, "epochs": 2, "seq_len": 384}
+    options = ("span_head",)
     shares_passages = True
 
     def __init__(self, model: Model) -> None:
@@ -65,7 +66,7 @@ class Qa(Task[QaExample, QaItem]):
     def new_head(cls, examples: Sequence[QaExample], model: Model, options: FinetuneOptions) -> HeadConfig:
         settings: dict[str, Any] = {"characters_apart": isinstance(model.tokenizer, SentencePieceTokenizer)}
         settings["no_answer_threshold"] = None if all(example.answers for example in examples) else 0.0
-        return HeadConfig("qa", end_given_start=options.span_head != "bert", settings=settings)
+        return HeadConfig("qa", "span", end_given_start=options.span_head != "bert", settings=settings)
 
     def inputs(self, file: TextFile, options: DataOptions) -> Iterator[QaExample]:
         for place, record in question_records(file):
@@ -130,19 +131,19 @@ class Qa(Task[QaExample, QaItem]):
         ]
         return dict(zip(("first", "stop", "cls", "start", "end"), torch.tensor(rows).T, strict=True)), len(items)
 
-    def _start(self, lesson: Lesson) -> tuple[Tensor, Tensor, Tensor]:
-        states_BTD, answers = self.model.network(lesson.batch).content, lesson.answers
+    def _start(self, batch: TrainingBatch) -> tuple[Tensor, Tensor, Tensor]:
+        states_BTD, answers = self.model.network(batch.inputs).content, batch.answers
         index_T = torch.arange(states_BTD.shape[1], device=states_BTD.device)
         allowed_BT = (index_T >= answers["first"][:, None]) & (index_T < answers["stop"][:, None])
         allowed_BT |= index_T == answers["cls"][:, None]
         return states_BTD, allowed_BT, self.head.start_log_probs(states_BTD, allowed_BT)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        (states_BTD, allowed_BT, start_BT), answers = self._start(lesson), lesson.answers
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        (states_BTD, allowed_BT, start_BT), answers = self._start(batch), batch.answers
         return span_loss(self.head, states_BTD, allowed_BT, start_BT, answers["start"], answers["end"], answers["cls"])
 
-    def outputs(self, lesson: Lesson) -> Sequence[Any]:
-        (states_BTD, allowed_BT, start_BT), cls_B1 = self._start(lesson), lesson.answers["cls"][:, None]
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        (states_BTD, allowed_BT, start_BT), cls_B1 = self._start(batch), batch.answers["cls"][:, None]
         best_BS, starts_BS = start_BT.scatter(1, cls_B1, BLOCKED).topk(min(_N_STARTS, start_BT.shape[1]))
         end_BST = self.head.end_log_probs(states_BTD, allowed_BT, starts_BS)
         index_T = torch.arange(start_BT.shape[1], device=start_BT.device)

@@ -10,17 +10,17 @@ import numpy as np
 from torch import Tensor
 
 from permlm.console import excerpt
-from permlm.errors import PermlmError, require
-from permlm.formats.model import Model
+from permlm.data.decoding import TextFile
+from permlm.data.tables import is_number
+from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.metrics import pearson, spearman
-from permlm.tasks.sequence import SequenceItem
-from permlm.tasks.tabular import TableExample, TableTask, table_examples
-from permlm.tasks.task import Prediction
-from permlm.text.decoding import TextFile
-from permlm.text.tables import is_number
-from permlm.training.job import Lesson
+from permlm.tasks.common.metrics import pearson, spearman
+from permlm.tasks.common.sequence import SequenceItem
+from permlm.tasks.common.tabular import TableExample, TableTask, table_examples
+from permlm.tasks.common.task import Prediction
+from permlm.training.job import TrainingBatch
 
 _COULD_BE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
@@ -34,24 +34,28 @@ class Regress(TableTask):
         with_comma = [example for example in examples if "," in example.label]
         if with_comma and table.separator != ";" and all(_COULD_BE_THOUSANDS.fullmatch(x.label) for x in with_comma):
             place, label = with_comma[0].place, with_comma[0].label
-            raise PermlmError(f"{place}: the comma in {label} could mark decimals or thousands; write it without one")
+            raise DataError(f"{place}: the comma in {label} could mark decimals or thousands; write it without one")
         return [replace(example, label=_number(example)) for example in examples]
 
     @classmethod
     def new_head(cls, examples: Sequence[TableExample], model: Model, options: FinetuneOptions) -> HeadConfig:
         values, first = np.array([example.label for example in examples]), examples[0]
-        require(np.ptp(values), f"{first.place}: this and every other row have the single value {first.label}")
+        DataError.require(
+            np.ptp(values), f"{first.place}: this and every other row have the single value {first.label}"
+        )
         spread: dict[str, Any] = {"offset": float(values.mean()), "scale": float(values.std())}
-        return HeadConfig("regress", **cls.head_style(model, options), **spread, settings=dict(first.columns))
+        return HeadConfig(
+            "regress", "sequence", **cls.head_style(model, options), **spread, settings=dict(first.columns)
+        )
 
     def target(self, example: TableExample) -> float:
         return example.label or 0.0
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        return ((self.scores(lesson)[:, 0] - lesson.answers["targets"]) / self.head.config.scale).square().sum()
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        return ((self.scores(batch)[:, 0] - batch.answers["targets"]) / self.head.config.scale).square().sum()
 
-    def outputs(self, lesson: Lesson) -> Sequence[Any]:
-        return self.scores(lesson)[:, 0].tolist()
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        return self.scores(batch)[:, 0].tolist()
 
     def decode(self, example: TableExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
         return {"value": outputs[0]}
@@ -64,5 +68,7 @@ class Regress(TableTask):
 
 def _number(example: TableExample) -> float:
     value = float(example.label.replace(",", ".").replace("−", "-")) if is_number(example.label) else math.nan
-    require(abs(value) < 1e30, f"{example.place}: the label {excerpt(example.label)} is not a plain, finite number")
+    DataError.require(
+        abs(value) < 1e30, f"{example.place}: the label {excerpt(example.label)} is not a plain, finite number"
+    )
     return value

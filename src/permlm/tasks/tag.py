@@ -15,23 +15,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import excerpt, report
-from permlm.errors import require
-from permlm.formats.model import Model
-from permlm.inference.reading import overlapping
-from permlm.model.batch import filled, pad
+from permlm.data.conll import read_conll
+from permlm.data.corpus import JSON_SUFFIXES
+from permlm.data.decoding import TextFile
+from permlm.data.tables import read_records
+from permlm.errors import DataError
 from permlm.model.heads import HeadConfig, TokenHead
+from permlm.model.padding import pad, padding_mask
+from permlm.runtime.model import Model
+from permlm.runtime.windows import overlapping
 from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.chunks import Chunk, Scheme, chunks_of, scheme_of, tags_of
-from permlm.tasks.metrics import f1
-from permlm.tasks.tabular import text_inputs
-from permlm.tasks.task import Example, Item, Prediction, Task, pick, pick_offset
-from permlm.text.conll import read_conll
-from permlm.text.corpus import JSON_SUFFIXES
-from permlm.text.decoding import TextFile, check_text
+from permlm.tasks.common.chunks import Chunk, Scheme, chunks_of, scheme_of, tags_of
+from permlm.tasks.common.metrics import f1
+from permlm.tasks.common.tabular import text_inputs
+from permlm.tasks.common.task import Example, Item, Prediction, Task, pick, pick_offset
+from permlm.text.checks import check_text
 from permlm.text.normalise import Span
 from permlm.text.scripts import WORD_PATTERN, is_unspaced, is_word_character, split_words
-from permlm.text.tables import read_records
-from permlm.training.job import Lesson
+from permlm.training.job import TrainingBatch
 
 _CHARACTER_PATTERN = r"\S"
 
@@ -69,7 +70,7 @@ class Tag(Task[TagExample, TagItem]):
         )
         for example in examples:
             for span in example.spans or []:
-                require(
+                DataError.require(
                     known is None or span.label in known,
                     f"{example.place}: the label {span.label!r} was not seen in training",
                 )
@@ -80,10 +81,12 @@ class Tag(Task[TagExample, TagItem]):
         kinds, scheme = sorted({span.label for example in examples for span in example.spans or []}), examples[0].scheme
         tags = dict.fromkeys(tag for kind in kinds for n in (1, 3) for tag in tags_of([Chunk(0, n, kind)], n, scheme))
         labels = ["O"] * (scheme != "plain") + list(tags)
-        require(len(labels) > 1, f"{examples[0].place} and on: every token has the tag {labels[0]!r}, a single class")
+        DataError.require(
+            len(labels) > 1, f"{examples[0].place} and on: every token has the tag {labels[0]!r}, a single class"
+        )
         by_character = all(x.words and all(end - start == 1 for start, end in x.words) for x in examples)
         return HeadConfig(
-            "tag", labels, settings={"unit_pattern": _CHARACTER_PATTERN if by_character else WORD_PATTERN}
+            "tag", "token", labels, settings={"unit_pattern": _CHARACTER_PATTERN if by_character else WORD_PATTERN}
         )
 
     def inputs(self, file: TextFile, options: DataOptions) -> Iterator[TagExample]:
@@ -143,21 +146,19 @@ class Tag(Task[TagExample, TagItem]):
 
     def answers(self, items: Sequence[TagItem]) -> tuple[dict[str, Tensor], int]:
         tags = [item.tags for item in items]
-        return {"firsts": pad([x.firsts for x in items]), "tags": pad(tags), "counted": filled(tags)}, sum(
+        return {"firsts": pad([x.firsts for x in items]), "tags": pad(tags), "counted": padding_mask(tags)}, sum(
             map(len, tags)
         )
 
-    def _logits(self, lesson: Lesson) -> Tensor:
-        return self.head(self.model.network(lesson.batch).content).take_along_dim(
-            lesson.answers["firsts"][..., None], 1
-        )
+    def _logits(self, batch: TrainingBatch) -> Tensor:
+        return self.head(self.model.network(batch.inputs).content).take_along_dim(batch.answers["firsts"][..., None], 1)
 
-    def loss(self, lesson: Lesson) -> Tensor:
-        losses = F.cross_entropy(self._logits(lesson).transpose(1, 2), lesson.answers["tags"], reduction="none")
-        return (losses * lesson.answers["counted"]).sum()
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        losses = F.cross_entropy(self._logits(batch).transpose(1, 2), batch.answers["tags"], reduction="none")
+        return (losses * batch.answers["counted"]).sum()
 
-    def outputs(self, lesson: Lesson) -> Sequence[Any]:
-        return self._logits(lesson).argmax(-1).tolist()
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        return self._logits(batch).argmax(-1).tolist()
 
     def decode(self, example: TagExample, items: Sequence[TagItem], outputs: Sequence[Any]) -> Prediction:
         tag_at = {
@@ -211,7 +212,7 @@ def _from_json(file: TextFile, options: DataOptions) -> list[TagExample]:
                 pick_offset(named, place, "start", "start_offset"),
                 pick_offset(named, place, "end", "end_offset"),
             )
-            require(
+            DataError.require(
                 0 <= start < end <= len(text) and text[start:end].strip(),
                 f"{place}: the span {start}-{end} covers no text, or leaves it",
             )
@@ -220,7 +221,7 @@ def _from_json(file: TextFile, options: DataOptions) -> list[TagExample]:
             start, end = end - len(inner.lstrip()), start + len(inner.rstrip())
             spans.append(Chunk(start, end, str(pick(named, place, str | int, "label", "type", "entity"))))
         for first, second in pairwise(spans := sorted(set(spans))):
-            require(
+            DataError.require(
                 first.end <= second.start, f"{place}: the spans {first[:2]} and {second[:2]} overlap, and tags cannot"
             )
         examples.append(TagExample(texts=(text,), spans=spans, place=place))

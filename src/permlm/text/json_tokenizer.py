@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import tokenizers
 
-from permlm.errors import PermlmError
-from permlm.text.decoding import check_text
+from permlm.errors import FormatError
+from permlm.text.checks import check_text
 from permlm.text.scripts import close_up, is_unspaced, is_word_character
 from permlm.text.tokenizer import Specials, Tokenizer, Tokens
 
@@ -25,7 +25,7 @@ class JsonTokenizer(Tokenizer):
                 content["model"]["vocab"] = [[p, -1e4 if p in special else s] for p, s in content["model"]["vocab"]]
             self.backend = tokenizers.Tokenizer.from_str(json.dumps(content))
         except Exception as error:  # the library raises nothing more specific
-            raise PermlmError(f"{source} is not a valid tokenizer.json: {error}") from error
+            raise FormatError(f"{source} is not a valid tokenizer.json: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
         self.special = self._specials()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NoReturn
 
-from permlm.errors import PermlmError
+from permlm.errors import UnsupportedError
 from permlm.storage import write_json
 from permlm.text.tokenizer import FORMAT_VERSION, SETTINGS_FILE, XLNET_SPECIALS, Specials, Tokenizer
 
@@ -18,7 +18,7 @@ class NoTokenizer(Tokenizer):
         self.special = Specials(unknown, cls, sep, pad, mask, line_end, document_end, frozenset(range(self.vocab_size)))
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise PermlmError(
+        raise UnsupportedError(
             f"{self.source} has no tokenizer, so it takes ids but no text; copy the spiece.model of the release that "
             "it came from beside the original checkpoint"
         )

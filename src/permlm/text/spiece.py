@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from permlm.errors import PermlmError
-from permlm.text.decoding import check_text
+from permlm.errors import FormatError
+from permlm.text.checks import check_text
 from permlm.text.normalise import Rules, Span
 from permlm.text.scripts import is_unspaced
 from permlm.text.tokenizer import Specials, Tokenizer, Tokens
@@ -37,9 +37,9 @@ class SentencePieceTokenizer(Tokenizer):
                     model = self.proto.SerializeToString()
             self._model, self._processor = model, SentencePieceProcessor(model_proto=model)
         except (DecodeError, RuntimeError, ValueError, OSError) as error:
-            raise PermlmError(f"{source} is not a whole SentencePiece model: {error}") from error
+            raise FormatError(f"{source} is not a whole SentencePiece model: {error}") from error
         if not self.proto.HasField("normalizer_spec"):  # the last field, so the one that a cut file lacks
-            raise PermlmError(f"{source} is not a whole SentencePiece model: it is cut short")
+            raise FormatError(f"{source} is not a whole SentencePiece model: it is cut short")
         self.vocab_size = len(self.proto.pieces)
         textless = (Piece.CONTROL, Piece.UNKNOWN, Piece.UNUSED)
         named = [ids[name] for name in ("<cls>", "<sep>", "<pad>", "<mask>", "<eop>", "<eod>")]

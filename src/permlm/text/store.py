@@ -16,9 +16,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from permlm.console import Meter
-from permlm.errors import require
+from permlm.errors import DataError, FormatError
 from permlm.storage import fields_of, read_versioned, staged, write_json
-from permlm.text.corpus import Corpus, Line
 from permlm.text.tokenizer import Specials, Tokenizer
 from permlm.text.vocabulary import cut_at_spaces, read_tokenizer
 
@@ -26,6 +25,11 @@ STORE_FILE = "store.json"
 FORMAT_VERSION = 1
 _BATCH_CHARS = 1_000_000  # tokenised at once, on all cores
 _LONG_LINE = 100_000
+
+
+class Line(NamedTuple):
+    text: str  # never empty
+    ends_document: bool
 
 
 @dataclass(frozen=True)
@@ -43,28 +47,31 @@ class TokenStore:
         header = read_versioned(folder / STORE_FILE, FORMAT_VERSION)
         tokenizer = read_tokenizer(folder)
         with fields_of(folder / STORE_FILE):
-            require(header["dtype"] in ("<u2", "<u4"), f"unknown dtype {header['dtype']}")
-            require(header["tokenizer"] == tokenizer.fingerprint(), "the tokenizer beside it is not the one it used")
+            FormatError.require(header["dtype"] in ("<u2", "<u4"), f"unknown dtype {header['dtype']}")
+            FormatError.require(
+                header["tokenizer"] == tokenizer.fingerprint(), "the tokenizer beside it is not the one it used"
+            )
             tokens = _mapped(folder / "tokens.bin", header["dtype"], header["n_tokens"])
             document_ends = _mapped(folder / "documents.bin", "<i8", header["n_documents"])
             counts = _mapped(folder / "counts.bin", "<i8", tokenizer.vocab_size)
             return cls(folder, tokenizer, tokens, document_ends, counts, header["source"], header["fingerprint"])
 
     @classmethod
-    def write(cls, folder: Path, corpus: Corpus, tokenizer: Tokenizer, source: str) -> Self:
+    def write(cls, folder: Path, lines: Iterable[Line], name: str, tokenizer: Tokenizer, source: str) -> Self:
+        """`name` is the corpus's, for messages."""
         dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
         counts, n_tokens, n_documents, checksum = np.zeros(tokenizer.vocab_size, "<i8"), 0, 0, hashlib.sha256()
         with staged(folder) as draft, Meter("Tokenising") as meter:
             draft.mkdir()
             with (draft / "tokens.bin").open("wb") as tokens, (draft / "documents.bin").open("wb") as documents:
-                for ids, ends in encode_lines(corpus, tokenizer):
+                for ids, ends in encode_lines(lines, tokenizer):
                     tokens.write(data := ids.astype(dtype).tobytes())
                     documents.write((ends + n_tokens).astype("<i8").tobytes())
                     checksum.update(data)
                     counts += np.bincount(ids, minlength=len(counts))
                     n_tokens, n_documents = n_tokens + len(ids), n_documents + len(ends)
                     meter.show(f"{n_tokens:,} tokens, {n_documents:,} documents")
-            require(n_tokens, f"{corpus.name} has no text: it is empty")
+            DataError.require(n_tokens, f"{name} has no text: it is empty")
             (draft / "counts.bin").write_bytes(counts.tobytes())
             tokenizer.save(draft)
             header = {"format_version": FORMAT_VERSION, "dtype": dtype, "n_tokens": n_tokens}
@@ -79,7 +86,9 @@ def is_store(path: Path) -> bool:
 
 def _mapped(path: Path, dtype: str, length: int) -> np.ndarray:
     size = length * np.dtype(dtype).itemsize
-    require(path.is_file() and path.stat().st_size == size, f"{path} should have {size:,} bytes; prepare it again")
+    FormatError.require(
+        path.is_file() and path.stat().st_size == size, f"{path} should have {size:,} bytes; prepare it again"
+    )
     return np.asarray(np.memmap(path, dtype, mode="r"))
 
 

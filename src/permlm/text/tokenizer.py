@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from permlm.errors import PermlmError
+from permlm.errors import SettingsError
 from permlm.storage import staged, write_json
 from permlm.text.normalise import Span
 from permlm.text.scripts import is_word_character
@@ -64,11 +64,27 @@ class Tokenizer(ABC):
     spaces: Literal["pieces", "tokens", "dropped"]
 
     def encode(self, text: str) -> list[int]:
-        """Token ids, with no special token added. A literal `<sep>` is ordinary text."""
+        """Token ids, with no special token added.
+
+        Args:
+            text: Any string. A literal `<sep>` in it is ordinary text.
+
+        Example:
+            >>> len(lm.tokenizer.encode("The cat"))
+            2
+        """
         return self.encode_batch([text])[0]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of the ids, as the tokenizer normalised it."""
+        """The text of the ids, as the tokenizer normalised it.
+
+        Args:
+            ids: Token ids.
+
+        Example:
+            >>> lm.tokenizer.decode(lm.tokenizer.encode("The  cat"))
+            'The cat'
+        """
         return self._decode(checked_ids(ids, self.vocab_size))
 
     @abstractmethod
@@ -76,11 +92,28 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def tokenize(self, text: str, *, continues: bool = False) -> Tokens:
-        """Ids with their offsets. A text that `continues` another starts a new word only if it starts with a space."""
+        """`ids`, and their `offsets`: each token's start and end in the text as it was typed.
+
+        Args:
+            text: Any string.
+            continues: It goes on from another text, so it starts a new word only if it starts with a space.
+
+        Example:
+            >>> lm.tokenizer.tokenize("The cat").offsets[0]
+            (0, 3)
+        """
 
     @abstractmethod
     def piece(self, token: int) -> str:
-        """The token as the vocabulary spells it."""
+        """The token as the vocabulary spells it.
+
+        Args:
+            token: An id.
+
+        Example:
+            >>> lm.tokenizer.piece(6)
+            '<mask>'
+        """
 
     @abstractmethod
     def with_terms(self, terms: Sequence[str]) -> "Tokenizer":
@@ -148,7 +181,7 @@ def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     ids = whole_numbers(ids, "ids")
     for token in ids:
         if not 0 <= token < vocab_size:
-            raise PermlmError(f"id {token} is outside the vocabulary, which has ids 0 to {vocab_size - 1}")
+            raise SettingsError(f"id {token} is outside the vocabulary, which has ids 0 to {vocab_size - 1}")
     return ids
 
 
@@ -156,4 +189,4 @@ def whole_numbers(values: Any, name: str) -> list[int]:
     try:
         return [operator.index(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
     except TypeError as error:
-        raise PermlmError(f"{name} must be one sequence of whole numbers: {error}") from error
+        raise SettingsError(f"{name} must be one sequence of whole numbers: {error}") from error

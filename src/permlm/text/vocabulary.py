@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
+from permlm.errors import DataError
 from permlm.settings import VocabularyOptions
 from permlm.storage import fields_of, read_bytes, read_versioned
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -74,7 +74,7 @@ def _unigram_tokenizer(sample: list[str], vocab_size: int) -> Tokenizer:
     for text in sample:
         counts.update(text)
     total = counts.total() - counts.pop(" ", 0)
-    require(total, "there is no text to learn a tokenizer from")
+    DataError.require(total, "there is no text to learn a tokenizer from")
     # Characters may take three quarters of the vocabulary. In a large alphabet, one seen just once is left out.
     room = (vocab_size - len(XLNET_SPECIALS) - 1) * 3 // 4
     if len(counts) < vocab_size - len(XLNET_SPECIALS) and len(counts) <= 256:
@@ -100,7 +100,7 @@ def _unigram_tokenizer(sample: list[str], vocab_size: int) -> Tokenizer:
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
-        raise PermlmError(f"cannot learn a tokenizer of {vocab_size:,} pieces from this text: {error}") from error
+        raise DataError(f"cannot learn a tokenizer of {vocab_size:,} pieces from this text: {error}") from error
     return SentencePieceTokenizer(model.getvalue(), Rules())
 
 
@@ -108,7 +108,7 @@ def _character_tokenizer(lines: Iterable[str], vocab_size: int | None) -> Tokeni
     counts = Counter[str]()
     for line in lines:
         counts.update(line)
-    require(counts, "there is no text to learn a tokenizer from")
+    DataError.require(counts, "there is no text to learn a tokenizer from")
     characters = [c for c, _ in counts.most_common(vocab_size and vocab_size - len(XLNET_SPECIALS))]
     ids = {piece: index for index, piece in enumerate(XLNET_SPECIALS + sorted(characters))}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[], unk_token="<unk>", fuse_unk=False))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from permlm.console import say
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, NewerFormatError, StorageError
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.storage import PARTIAL, digest, discard, fields_of, read_versioned, remove, staged, write_json
 
@@ -57,10 +57,12 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
         try:
             state = _read_state(folder)
             path = folder / "state.safetensors"
-            require(path.is_file() and digest(path) == state["tensors_sha256"], f"{path} fails its checksum")
-        except PermlmError as error:
-            if "upgrade permlm" in str(error):
-                raise
+            FormatError.require(
+                path.is_file() and digest(path) == state["tensors_sha256"], f"{path} fails its checksum"
+            )
+        except NewerFormatError:
+            raise
+        except (FormatError, StorageError) as error:
             say(f"The checkpoint {folder.name} is corrupt, so the one before it is tried: {error}")
             damaged.append(folder)
             continue
@@ -68,7 +70,9 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
             remove(aside := path.with_name(f"damaged-{path.name}"))
             path.rename(aside)
         return folder
-    require(not damaged, f"every checkpoint in {run} is corrupt; to go on from its model, use --init and a new --out")
+    FormatError.require(
+        not damaged, f"every checkpoint in {run} is corrupt; to go on from its model, use --init and a new --out"
+    )
     return None
 
 
@@ -81,7 +85,7 @@ def read_checkpoint(folder: Path) -> tuple[Counters, dict[str, Tensor]]:
 def _read_state(folder: Path) -> dict[str, Any]:
     content = read_versioned(folder / "state.json", FORMAT_VERSION)
     state = {name: content.get(name) for name in ("counters", "tensors_sha256")}
-    require(content.get("sha256") == _checksum(state), f"{folder / 'state.json'} fails its checksum")
+    FormatError.require(content.get("sha256") == _checksum(state), f"{folder / 'state.json'} fails its checksum")
     return state
 
 

@@ -7,28 +7,28 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from permlm.formats.model import Model
-from permlm.model.batch import Batch, send
+from permlm.model.batch import Batch
 from permlm.model.memory import Memory
+from permlm.runtime.model import Model
 from permlm.training.world import World
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """Some rows of an update, with their answers."""
 
-    batch: Batch
+    inputs: Batch
     answers: dict[str, Tensor]
-    weight: int  # how many terms its loss sums; an update takes the mean over all its lessons' terms
+    weight: int  # how many terms its loss sums; an update takes the mean over all its batches' terms
     n_tokens: int
 
-    def to(self, device: torch.device) -> Self:
-        answers = {name: send(tensor, device) for name, tensor in self.answers.items()}
-        return replace(self, batch=self.batch.to(device), answers=answers)
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        answers = {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in self.answers.items()}
+        return replace(self, inputs=self.inputs.to(device, non_blocking), answers=answers)
 
 
 class Job(nn.Module, ABC):
-    """A module, so that DistributedDataParallel can wrap the whole way from a lesson to its loss."""
+    """A module, so that DistributedDataParallel can wrap the whole way from a batch to its loss."""
 
     mem_len = 0
     best_by: str | None = None  # keep the model with the highest such held-out result; None keeps the latest
@@ -38,7 +38,7 @@ class Job(nn.Module, ABC):
         self.model, self.parts = model, model.modules()
 
     @abstractmethod
-    def lesson(self, step: int, rows: range) -> Lesson:
+    def make_batch(self, step: int, rows: range) -> TrainingBatch:
         """A function of the seed, the step and the rows alone, so that any process can make any part of any update."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Job(nn.Module, ABC):
         """The most tokens that one row of this step puts through the network."""
 
     @abstractmethod
-    def forward(self, lesson: Lesson, memory: Memory | None) -> tuple[Tensor, Memory | None]:
+    def forward(self, batch: TrainingBatch, memory: Memory | None) -> tuple[Tensor, Memory | None]:
         """The summed loss, and the memory for these rows' next step."""
 
     @abstractmethod

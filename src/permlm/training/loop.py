@@ -12,15 +12,16 @@ from pathlib import Path
 import torch
 
 from permlm.console import Meter, say
-from permlm.errors import require
+from permlm.errors import TrainingError
 from permlm.formats.folder import write_model
+from permlm.kernels.wrappers import wrapped_layers
+from permlm.runtime.devices import explaining_out_of_memory
 from permlm.training.checkpoints import Counters, newest_sound_checkpoint, read_checkpoint, write_checkpoint
-from permlm.training.devices import explaining_out_of_memory
 from permlm.training.job import Job
-from permlm.training.journal import Journal
-from permlm.training.learner import Learner
+from permlm.training.metrics_log import MetricsLog
 from permlm.training.plan import Plan
 from permlm.training.run import Run
+from permlm.training.updater import Updater
 from permlm.training.world import World
 
 _SAVE_SECONDS = 60
@@ -41,7 +42,7 @@ def train(job: Job, plan: Plan, run: Run, world: World) -> Counters:
     folder, run.worth_keeping = run.folder, True
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(wrapped_layers(job.model.network, compile=plan.compile, recompute=plan.recompute))
         loop = _Loop(job, plan, folder, world)
         stack.callback(loop.close)
         if loop.progress >= 1:
@@ -59,11 +60,11 @@ def describe_results(results: dict[str, float]) -> str:
 class _Loop:
     def __init__(self, job: Job, plan: Plan, folder: Path, world: World) -> None:
         self.job, self.plan, self.folder, self.world = job, plan, folder, world
-        self.learner, self.counters = Learner(job, plan, world), Counters()
+        self.updater, self.counters = Updater(job, plan, world), Counters()
         if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
             self.counters, tensors = read_checkpoint(checkpoint)
-            self.learner.restore(tensors)
-        self.journal = Journal(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
+            self.updater.restore(tensors)
+        self.metrics_log = MetricsLog(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
         self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
         if checkpoint:
             world.first(self._publish)  # in case the run was killed between its checkpoint and its model
@@ -84,7 +85,7 @@ class _Loop:
             origin = time.perf_counter() - counters.seconds
             while self.progress < 1:
                 earlier = self.progress
-                update = self.learner.learn(counters.step, plan.rate_factor(counters.step, counters.seconds))
+                update = self.updater.update(counters.step, plan.rate_factor(counters.step, counters.seconds))
                 # The first process keeps the time for all, so that all take the same turns.
                 clock = time.perf_counter() - origin if self.world.rank == 0 else 0.0
                 counters.seconds, n_signals = self.world.sum(clock, len(caught))
@@ -119,7 +120,7 @@ class _Loop:
     def _evaluate(self) -> dict[str, float]:
         counters, key = self.counters, self.job.best_by
         counters.latest = results = self.job.evaluate(self.world)
-        require(
+        TrainingError.require(
             all(map(math.isfinite, results.values())),
             f"the held-out results are not finite at step {counters.step:,}, so it was not saved. Try a lower --lr",
         )
@@ -134,11 +135,11 @@ class _Loop:
         row = {"step": counters.step, "loss": counters.unlogged_loss / counters.unlogged_steps}
         row |= {"n_tokens": counters.n_tokens, "seconds": round(counters.seconds, 3)}
         counters.unlogged_loss, counters.unlogged_steps = 0.0, 0
-        if self.journal:
-            self.journal.write(row | {f"valid_{name}": value for name, value in results.items()})
+        if self.metrics_log:
+            self.metrics_log.write(row | {f"valid_{name}": value for name, value in results.items()})
 
     def _save(self) -> None:
-        tensors = self.learner.state()
+        tensors = self.updater.state()
 
         def write() -> float:
             started = time.perf_counter()
@@ -157,8 +158,8 @@ class _Loop:
             held_out = {f"valid_{name}": round(value, 4) for name, value in counters.latest.items()}
             model.card["results"] = {"step": counters.step, "n_tokens": counters.n_tokens} | held_out
             write_model(model, self.folder)
-        if self.journal and (self.progress >= 1 or counters.seconds >= self.next_drawing):
-            self.journal.draw(counters.before)
+        if self.metrics_log and (self.progress >= 1 or counters.seconds >= self.next_drawing):
+            self.metrics_log.draw(counters.before)
             self.next_drawing = counters.seconds + _SAVE_SECONDS
 
     def _status(self, loss: float) -> str:
@@ -169,9 +170,9 @@ class _Loop:
 
     def close(self) -> None:
         self.job.eval()
-        self.learner.close()
-        if self.journal:
-            self.journal.close()
+        self.updater.close()
+        if self.metrics_log:
+            self.metrics_log.close()
 
 
 @contextmanager

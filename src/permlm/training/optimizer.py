@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from permlm.formats.model import Model
+from permlm.runtime.model import Model
 from permlm.training.muon import Muon
 from permlm.training.plan import Plan
 
@@ -44,7 +44,7 @@ class Optimizer:
         """Bound the gradient, and give the norm that it had."""
         for part in self.parts:
             self.scaler.unscale_(part)
-        return torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM, foreach=True)
+        return torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM)
 
     def step(self, rate_factor: float, finite: bool) -> bool:
         """Update the weights if the gradient is `finite`. False means that the run cannot go on."""

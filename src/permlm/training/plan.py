@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from permlm.errors import PermlmError, require
+from permlm.data.decoding import TextFile
+from permlm.errors import SettingsError
 from permlm.settings import DURATIONS, TrainingOptions
 from permlm.storage import fields_of
-from permlm.text.decoding import TextFile
 
 Kind = TypeVar("Kind", bound=TrainingOptions)
 
@@ -22,8 +22,8 @@ def read_options(kind: type[Kind], given: dict[str, Any]) -> Kind:
     try:
         table = tomllib.loads("\n".join(TextFile(Path(options.config)).lines()))
     except tomllib.TOMLDecodeError as error:
-        raise PermlmError(f"{options.config} is not valid TOML: {error}") from error
-    with fields_of(Path(options.config)):
+        raise SettingsError(f"{options.config} is not valid TOML: {error}") from error
+    with fields_of(Path(options.config), SettingsError):
         stored = kind.of({key.replace("-", "_"): value for key, value in table.items()}).given()
     if any(name in options.given() for name in DURATIONS):
         stored = {name: value for name, value in stored.items() if name not in DURATIONS}
@@ -63,7 +63,7 @@ class Plan:
         if "epochs" in values:
             values["steps"] = math.ceil(values["epochs"] * steps_per_epoch)
         plan = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
-        require(plan.steps or plan.minutes, "give --steps, --epochs or --minutes")
+        SettingsError.require(plan.steps or plan.minutes, "give --steps, --epochs or --minutes")
         return plan
 
     def fixed(self) -> dict[str, Any]:

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from permlm.errors import PermlmError, require
+from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.folder import MODEL_FILE
+from permlm.model.config import NetworkConfig
 from permlm.settings import flag
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
 from permlm.training.checkpoints import saved_steps
 from permlm.training.world import World
 
 RUN_FILE = "run.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has the same layout, but its network lacks the later fields
 _LOCK = ".lock"
 _FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network")
 _MADE_BEFORE_TRAINING = ("data", "valid", RUN_FILE, _LOCK)
@@ -35,14 +37,26 @@ class Run:
         header = self._header()
         for name, value in identity.items() if self.started else []:
             before = header["identity"].get(name)
+            if name == "network" and isinstance(before, dict):
+                value = {field: value.get(field) for field in before}
             if before != value:
                 change = f"its {name} has changed" if name in _FINGERPRINTS else ""
-                raise PermlmError(
+                raise SettingsError(
                     f"cannot resume {self.folder}: {change or f'{flag(name)} was {before}, and is now {value}'}. "
                     "Use the earlier settings and files, or another --out"
                 )
         if not self.started:
-            write_json(self.folder / RUN_FILE, header | {"identity": header["identity"] | identity})
+            write_json(
+                self.folder / RUN_FILE,
+                header | {"format_version": FORMAT_VERSION, "identity": header["identity"] | identity},
+            )
+
+    def continuing(self, config: NetworkConfig) -> NetworkConfig:
+        """A run that has started keeps what its recipe chose then, even if this release would choose otherwise."""
+        if not self.started:
+            return config
+        with fields_of(self.folder / RUN_FILE):
+            return replace(config, clamp_len=self._header()["identity"]["network"]["clamp_len"])
 
     def _header(self) -> dict[str, Any]:
         path = self.folder / RUN_FILE
@@ -51,7 +65,9 @@ class Run:
         header = read_versioned(path, FORMAT_VERSION)
         with fields_of(path):
             command, header["identity"] = header["command"], dict(header["identity"])
-        require(command == self.command, f"{self.folder} holds a run of 'permlm {command}'; choose another --out")
+        SettingsError.require(
+            command == self.command, f"{self.folder} holds a run of 'permlm {command}'; choose another --out"
+        )
         return header
 
     def _claim(self, lock: filelock.BaseFileLock) -> bool:
@@ -67,11 +83,11 @@ class Run:
             folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except filelock.Timeout as error:
-            raise PermlmError(f"another run is using {folder}; wait for it, or choose another --out") from error
+            raise StorageError(f"another run is using {folder}; wait for it, or choose another --out") from error
         except OSError as error:
-            raise PermlmError(f"cannot write {folder}: {error.strerror}") from error
+            raise StorageError(f"cannot write {folder}: {error.strerror}") from error
         self.bind({})
-        require(
+        FormatError.require(
             saved_steps(folder) or not self.started,
             f"{folder} has a model but no checkpoint to resume from; use it as the MODEL of a run with a new --out",
         )

@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from permlm.errors import PermlmError
+from permlm.errors import PermlmError, TrainingError, UnsupportedError
+from permlm.runtime.devices import find_device
 
 T = TypeVar("T")
 
@@ -64,25 +65,41 @@ class World:
         return outcome[0]
 
 
+def _is_one_of_several() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+
+
+def training_device(name: str | None) -> torch.device:
+    """Processes exchange gradients through NCCL or gloo, and neither carries the tensors of MPS."""
+    device = find_device(name)
+    if device.type != "mps" or not _is_one_of_several():
+        return device
+    UnsupportedError.require(
+        name in (None, "auto"),
+        "--device mps trains in one process only: start it without torchrun, or use --device cpu",
+    )
+    return torch.device("cpu")
+
+
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+    if not _is_one_of_several():
         yield World()
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    ours = not dist.is_initialized()
-    if ours:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
-        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    try:
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if not dist.is_initialized():
+            store, rank, size = next(dist.rendezvous("env://"))
+            # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
+            store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+            stack.callback(dist.destroy_process_group)
         # Preparing a large corpus can keep the others waiting for days.
-        yield World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=timedelta(days=14)))
-    finally:
-        if ours:
-            dist.destroy_process_group()
+        host_group = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+        stack.callback(dist.destroy_process_group, host_group)
+        yield World(dist.get_rank(), dist.get_world_size(), host_group)
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
@@ -100,7 +117,7 @@ def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
     deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     while (n_missing := size - 1 - store.add(f"heard/{own}", 0)) > 0:
         if time.monotonic() > deadline:
-            raise PermlmError(f"{n_missing} of the run's {size} processes did not start; check the other nodes' logs")
+            raise TrainingError(f"{n_missing} of the run's {size} processes did not start; check the other nodes' logs")
         for other in range(1, size):
             store.set(f"answer/{store.get(f'question/{other}').decode()}", own)
         time.sleep(0.02)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from permlm.storage import staged
-from permlm.studies.compare.ground import LEFT_ONLY, TITLES, Ground
+from permlm.studies.compare.evaluation import LEFT_ONLY, TITLES, SharedEvaluation
 from permlm.studies.compare.results import TASK, Cell, Comparison, Trial
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555"]
@@ -30,8 +30,8 @@ figure { margin: 0 } figcaption, dt { font-weight: bold } svg { width: 100%; hei
 """
 
 
-def write_report(comparison: Comparison, ground: Ground, path: Path) -> None:
-    groups, spans = comparison.by_variant(), {name: len(x.targets) for name, x in ground.problems.items()}
+def write_report(comparison: Comparison, evaluation: SharedEvaluation, path: Path) -> None:
+    groups, spans = comparison.by_variant(), {name: len(x.targets) for name, x in evaluation.problems.items()}
     n_seeds = len(comparison.trials) // len(groups)
     spread = f"the mean ± the standard deviation over {n_seeds} seeds" if n_seeds > 1 else "from one seed"
     legend = " ".join(
@@ -40,7 +40,7 @@ def write_report(comparison: Comparison, ground: Ground, path: Path) -> None:
     )
     curves = [_figure(title, comparison, f"valid_{name}", comparison.unigram[name]) for name, title in TITLES.items()]
     curves.append(_figure("Training loss (not comparable)", comparison, "loss", None))
-    counts = {name: f"{len(x.starts) * len(x.targets):,} targets" for name, x in ground.problems.items()}
+    counts = {name: f"{len(x.starts) * len(x.targets):,} targets" for name, x in evaluation.problems.items()}
     settings = "".join(
         f"<tr><th>{escape(name.replace('_', ' '))}</th><td>{escape(_spelled(value))}</td></tr>"
         for name, value in comparison.settings.items()
@@ -61,7 +61,7 @@ line is the unigram loss, and a dashed one sees the left side alone.</p>
 <p class="legend">{legend}</p>
 <div class="curves">{"".join(curves)}</div>
 <h2>The measures</h2>
-<p>Every model gets the same windows of {ground.length} tokens, and no memory. The targets are whole words.</p>
+<p>Every model gets the same windows of {evaluation.length} tokens, and no memory. The targets are whole words.</p>
 <dl><dt>{TITLES["left_to_right"]}</dt><dd>The last {spans["left_to_right"]} tokens of a window, each given all before
 it ({counts["left_to_right"]}). An mlm model was not trained for this, and has to unmask them one pass at a time.</dd>
 <dt>{TITLES["one_gap"]}</dt><dd>The middle token, given both sides ({counts["one_gap"]}). A clm model cannot see the

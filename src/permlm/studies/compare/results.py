@@ -4,7 +4,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from permlm.studies.compare.ground import INDEPENDENT, LEFT_ONLY, TITLES
+from permlm.model.objectives import objective_named
+from permlm.studies.compare.evaluation import INDEPENDENT, LEFT_ONLY, TITLES
 from permlm.studies.compare.variants import Variant
 
 TASK = "task"
@@ -63,7 +64,8 @@ def _spread(trials: list[Trial], name: str) -> str:
 def _cell(trials: list[Trial], name: str) -> Cell:
     if name not in trials[0].scores:
         return Cell("cannot", f"left side alone: {_spread(trials, name + LEFT_ONLY)}")
-    remark = "a pass for each token" if trials[0].variant.objective == "mlm" and name == "left_to_right" else ""
+    in_one_pass = objective_named(trials[0].variant.objective).autoregressive
+    remark = "a pass for each token" if not in_one_pass and name == "left_to_right" else ""
     if name + INDEPENDENT in trials[0].scores:
         remark = f"a pass for each token; in one pass: {_spread(trials, name + INDEPENDENT)}"
     return Cell(_spread(trials, name), remark, statistics.mean(trial.scores[name] for trial in trials))

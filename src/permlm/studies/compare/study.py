@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from permlm.console import say
-from permlm.errors import require
+from permlm.errors import DataError, SettingsError
 from permlm.pretraining.data import Data
 from permlm.pretraining.prepare import open_source, prepare_once
 from permlm.pretraining.pretrain import pretrain
+from permlm.runtime.devices import find_device
 from permlm.settings import CompareOptions, DataOptions, EvaluateOptions, FinetuneOptions, PretrainOptions
-from permlm.studies.compare.ground import Ground
+from permlm.studies.compare.evaluation import SharedEvaluation
 from permlm.studies.compare.report import write_report
 from permlm.studies.compare.results import TASK, Comparison, Trial
 from permlm.studies.compare.variants import Variant, recipe_of, shared_options, variants_of
-from permlm.tasks.catalogue import TASKS, evaluate_task, read_examples
-from permlm.tasks.finetune import finetune
+from permlm.tasks.common.finetune import finetune
+from permlm.tasks.common.registry import evaluate_task, read_examples, task_named
 from permlm.text.store import TokenStore
-from permlm.training.devices import find_device
-from permlm.training.journal import read_rows
+from permlm.training.metrics_log import read_rows
+from permlm.training.plan import read_options
 from permlm.training.run import open_run
 from permlm.training.world import World
 
@@ -27,13 +28,14 @@ REPORT = "report.html"
 DEFAULT_STEPS = 500
 
 
-def compare(sources: Sequence[str], out: Path, options: CompareOptions) -> Comparison:
+def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Comparison:
+    options = read_options(CompareOptions, given)
     variants = variants_of(options)
     _check(options)
     with open_run(out, "compare", World()) as run:
         store, valid = _stores(sources, out, options)
         data = Data.of(store, valid)
-        ground = Ground(data.held_out, store.tokenizer, recipe_of(variants[0].options).seq_len)
+        evaluation = SharedEvaluation(data.held_out, store.tokenizer, recipe_of(variants[0].options).seq_len)
         held_out = {"valid": valid and [str(valid.folder)]}
         length: dict[str, Any] = {} if options.steps or options.epochs or options.minutes else {"steps": DEFAULT_STEPS}
         seeds = range(options.seed or 0, (options.seed or 0) + (options.seeds or 1))
@@ -43,7 +45,7 @@ def compare(sources: Sequence[str], out: Path, options: CompareOptions) -> Compa
                 say(f"\nRun {len(trials) + 1} of {len(seeds) * len(variants)}: {variant.title}, seed {seed}")
                 own = variant._replace(options=variant.options | held_out | length | {"seed": seed})
                 try:
-                    trials.append(_trial(store, out / f"{variant.name}-seed{seed}", own, ground, options))
+                    trials.append(_trial(store, out / f"{variant.name}-seed{seed}", own, evaluation, options))
                 finally:
                     run.worth_keeping |= any(out.glob("*-seed*"))
                 # Minutes or epochs would give the variants unequal numbers of tokens, so the first sets the steps.
@@ -54,22 +56,24 @@ def compare(sources: Sequence[str], out: Path, options: CompareOptions) -> Compa
         settings |= {"tokens read by each run": trials[0].log[-1]["n_tokens"], "tokens to train on": len(data.training)}
         settings |= {"tokens held out": len(data.held_out), "vocabulary": store.tokenizer.vocab_size}
         settings |= {name: value for name, value in options.given().items() if name.startswith("task")}
-        metric = TASKS[options.task].metric if options.task else None
+        metric = task_named(options.task).metric if options.task else None
         unigram = data.unigram(store.tokenizer.vocab_size)
-        comparison = Comparison(trials, ground.unigram(unigram), settings, metric)
-        write_report(comparison, ground, out / REPORT)
+        comparison = Comparison(trials, evaluation.unigram(unigram), settings, metric)
+        write_report(comparison, evaluation, out / REPORT)
     say(f"\nThe report is {out / REPORT}")
     return comparison
 
 
 def _check(options: CompareOptions) -> None:
     """Whatever can be refused before the training."""
-    require(os.environ.get("WORLD_SIZE", "1") == "1", "compare runs in one process: start it without torchrun")
-    require(options.seq_len is None or options.seq_len >= 8, "compare needs a --seq-len of 8 or more")
+    SettingsError.require(
+        os.environ.get("WORLD_SIZE", "1") == "1", "compare runs in one process: start it without torchrun"
+    )
+    SettingsError.require(options.seq_len is None or options.seq_len >= 8, "compare needs a --seq-len of 8 or more")
     find_device(options.device)
     if options.task:
         for data in (options.task_data, options.task_test):
-            read_examples(TASKS[options.task], str(data), DataOptions(**_columns(options)), None)
+            read_examples(task_named(options.task), str(data), DataOptions(**_columns(options)), None)
 
 
 def _columns(options: CompareOptions) -> dict[str, Any]:
@@ -81,29 +85,33 @@ def _stores(sources: Sequence[str], out: Path, options: CompareOptions) -> tuple
     store = open_source(sources, options, without=valid)
     if isinstance(store, TokenStore):
         asks = options.tokenizer or options.vocab_size or options.characters
-        require(not asks, f"{store.folder} has its tokenizer already; leave out the flags for one")
+        SettingsError.require(not asks, f"{store.folder} has its tokenizer already; leave out the flags for one")
     else:
         store = prepare_once(store, out / "data", options)
     if valid is not None and not isinstance(valid, TokenStore):
         valid = prepare_once(valid, out / "valid", options, store.tokenizer)
-    require(valid is None or len(valid.tokens) >= 8, "--valid is too little text: compare needs 8 tokens or more")
+    DataError.require(
+        valid is None or len(valid.tokens) >= 8, "--valid is too little text: compare needs 8 tokens or more"
+    )
     return store, valid
 
 
-def _trial(store: TokenStore, folder: Path, variant: Variant, ground: Ground, options: CompareOptions) -> Trial:
+def _trial(
+    store: TokenStore, folder: Path, variant: Variant, evaluation: SharedEvaluation, options: CompareOptions
+) -> Trial:
     own = PretrainOptions.of(variant.options)
-    model = pretrain([str(store.folder)], folder, own, ground.for_curves)
+    model = pretrain([str(store.folder)], folder, own, evaluation.for_curves)
     log = read_rows(folder)
-    require(
+    SettingsError.require(
         own.steps in (None, log[-1]["step"]),
         f"{folder} has been trained for {log[-1]['step']:,} steps already; give --steps {log[-1]['step']} or more",
     )
-    scores = ground.measure(model)
+    scores = evaluation.measure(model)
     if options.task:
         given = {"seed": own.seed, "epochs": options.task_epochs, "device": own.device, "precision": own.precision}
         tuning = FinetuneOptions.of(given | _columns(options))
         # Named after the step, so that longer pretraining is fine-tuned anew.
         tuned = finetune(str(folder), str(options.task_data), options.task, folder / f"task-{log[-1]['step']}", tuning)
         results = evaluate_task(tuned, [str(options.task_test)], EvaluateOptions(**_columns(options)))
-        scores[TASK] = results[TASKS[options.task].metric]
+        scores[TASK] = results[task_named(options.task).metric]
     return Trial(variant, own.seed or 0, scores, log)

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from permlm.errors import require
+from permlm.errors import SettingsError
 from permlm.pretraining.recipes import Recipe, choose_recipe, new_network
 from permlm.settings import CompareOptions, PrepareOptions, PretrainOptions
 
@@ -55,7 +55,9 @@ def _ablation(name: str, recipe: Recipe, options: CompareOptions) -> Variant:
         return Variant("plm-absolute", "plm, absolute positions", changes)
     if name == "fraction":
         fraction = options.other_fraction or (1 / 7 if recipe.n_targets == recipe.seq_len // 6 else 1 / 6)
-        require(fraction != recipe.predict_fraction, f"--other-fraction {fraction:g} is the recipe's own share")
+        SettingsError.require(
+            fraction != recipe.predict_fraction, f"--other-fraction {fraction:g} is the recipe's own share"
+        )
         return Variant(f"plm-fraction-{fraction:.3g}", f"plm, {fraction:.0%} targets", {"predict_fraction": fraction})
     field = "mem_len" if name == "memory" else name.replace("-", "_")
     has = getattr(recipe, field)

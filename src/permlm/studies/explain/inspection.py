@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.errors import require
-from permlm.formats.model import Model
-from permlm.inference.questions import Question, batch_of, distributions, passes, predicting_states
-from permlm.inference.reading import closing, opening
-from permlm.model.attention import Attention, relative_scores
-from permlm.model.cache import LayerCache
-from permlm.model.network import NO_HEAD
+from permlm.errors import UnsupportedError
+from permlm.inference.requests import ScoringRequest, batch_of, passes
+from permlm.kernels.operands import other_segment, terms_of
+from permlm.model.attention import Attention, AttentionLayout
+from permlm.model.cache import KeyValues
 from permlm.model.objectives import Objective
-from permlm.model.positions import sinusoid_index
-from permlm.model.sight import Sight
+from permlm.model.positions import distances, sinusoid_index
+from permlm.model.ranks import visible
+from permlm.runtime.model import Model
+from permlm.runtime.windows import closing, opening
 from permlm.settings import check_number
 from permlm.studies.explain.order import Order
 
@@ -56,12 +56,13 @@ class Inspector:
 
     def __post_init__(self) -> None:
         config = self.model.network.config
-        require(config.lm_head, NO_HEAD)
+        self.model.network.require_head()
         check_number("layer", self.layer, 1, config.n_layers)
         check_number("head", self.head, 1, config.n_heads)
         check_number("top", self.top, 1, min(20, self.model.tokenizer.vocab_size))
-        has_segments = config.relative or config.n_segments > 1
-        require(self.second_segment is None or has_segments, "this model has no segments: leave out --second-segment")
+        UnsupportedError.require(
+            self.second_segment is None or config.has_segments, "this model has no segments: leave out --second-segment"
+        )
 
     @classmethod
     def of(cls, model: Model, layer: int | None, head: int | None, top: int | None, second_segment: int | None) -> Self:
@@ -72,12 +73,12 @@ class Inspector:
 
     def only_orders(self, text_ids: list[int]) -> list[str]:
         """A clm model has just the one. Any other has no such list."""
-        return [",".join(str(n + 1) for n in range(len(text_ids)))] * (self.model.pretraining.objective == "clm")
+        return [] if self.model.objective.sees_right else [",".join(str(n + 1) for n in range(len(text_ids)))]
 
     def __call__(self, text_ids: list[int], order: Order) -> Inspection:
         model, piece = self.model, self.model.tokenizer.piece
-        before = opening(model) * model.framed
-        after = closing(model) * (model.pretraining.objective != "clm")
+        before = opening(model) if model.framed else []
+        after = closing(model) if model.objective.sees_right else []
         ids, targets = before + text_ids + after, [len(before) + index for index in order.targets]
         segments = None
         if self.second_segment is not None:
@@ -85,13 +86,14 @@ class Inspector:
             segments = (torch.arange(len(ids)) >= len(before) + self.second_segment - 1).long()[None]
         with model.evaluating():
             parts = [
-                self._pass(part, segments) for part, _ in passes(model, Question(np.array(ids), np.array(targets)))
+                self._pass(part, segments)
+                for part, _ in passes(model, ScoringRequest(np.array(ids), np.array(targets)))
             ]
             found = {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
-        log_probs_PV, visible, weights = (found.pop(name) for name in ("log_probs", "visible", "weights"))
+        log_probs_PV, seen, weights = (found.pop(name) for name in ("log_probs", "visible", "weights"))
         likeliest = zip(*log_probs_PV[:, : model.tokenizer.vocab_size].topk(self.top), strict=True)
         return Inspection(
-            model.pretraining.objective,
+            model.objective,
             self.layer,
             self.head,
             ids,
@@ -99,45 +101,50 @@ class Inspector:
             targets,
             log_probs_PV[range(len(targets)), [ids[at] for at in targets]].tolist(),
             [list(zip(map(piece, tokens.tolist()), x.exp().tolist(), strict=True)) for x, tokens in likeliest],
-            visible.bool().numpy(),
-            (weights * visible).numpy(),
+            seen.bool().numpy(),
+            (weights * seen).numpy(),
             {name: term.numpy() for name, term in found.items()},
         )
 
-    def _pass(self, question: Question, segments: Tensor | None) -> dict[str, Tensor]:
-        """Each tensor has a row for each of the question's targets."""
+    def _pass(self, request: ScoringRequest, segments: Tensor | None) -> dict[str, Tensor]:
+        """Each tensor has a row for each of the request's targets."""
         model, calls = self.model, []
-        attention = model.network.get_submodule(f"layers.{self.layer - 1}.attention")
-        assert isinstance(attention, Attention)
+        attention = model.network.layers[self.layer - 1].attention
         with attention.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):
-            states_BPD, _ = predicting_states(model, replace(batch_of(model, [question]), segments=segments))
-        x_BQD, seen, sight, *_ = calls[0]
+            states_BPD, _ = model.target_states(replace(batch_of(model, [request]), segments=segments))
+        x_BQD, content_BTD, past, layout = calls[0]
         # The state that predicts a target: its query stream, its mask token, or the token before it.
-        rows = {"plm": sight.n_content + np.arange(len(question.order)), "mlm": question.order}
-        rows_P = torch.as_tensor(rows.get(model.pretraining.objective, question.order - 1), device=x_BQD.device)
-        found = {name: x[0, self.head - 1, rows_P] for name, x in split_scores(attention, x_BQD, seen, sight).items()}
-        visible_PK = sight.visible_BQK[0, rows_P] & (rows_P >= 0)[:, None]
-        return found | {"visible": visible_PK, "log_probs": distributions(model, states_BPD[0])}
+        rows = request.order - model.objective.shift
+        if model.objective.uses_query_stream:
+            rows = layout.n_content + np.arange(len(request.order))
+        rows_P = torch.as_tensor(rows, device=x_BQD.device)
+        query_BNQH, seen = attention.project(x_BQD, content_BTD, past, layout)
+        terms = split_scores(attention, query_BNQH, seen, layout)
+        found = {name: x[0, self.head - 1, rows_P] for name, x in terms.items()}
+        visible_PK = visible(layout.queries, layout.keys)[0, rows_P] & (rows_P >= 0)[:, None]
+        return found | {"visible": visible_PK, "log_probs": model.log_probs(states_BPD[0])}
 
 
-def split_scores(attention: Attention, x_BQD: Tensor, seen: LayerCache, sight: Sight) -> dict[str, Tensor]:
+def split_scores(
+    attention: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout
+) -> dict[str, Tensor]:
     """The network's own weights, and its score multiplied out: (q + u)·k + (q + v)·r = q·k + q·r + u·k + v·r."""
-    terms = attention.terms(attention.queries(x_BQD), seen, with_segments=sight.other_segment_BQK is not None)
-    content_BNQK = terms.content_query @ terms.key.mT
-    weights = {"weights": (content_BNQK + relative_scores(terms, sight)).softmax(-1)}
-    if terms.distance_key is None:
-        return weights | {"content_on_content": content_BNQK}
     scale = attention.config.head_width**-0.5
+    _, weights_BNQK = attention.attend(query_BNQH, seen, replace(layout, need_weights=True))
+    assert weights_BNQK is not None
+    found = {"weights": weights_BNQK, "content_on_content": scale * query_BNQH @ seen.key.mT}
+    if seen.distance_key is None:
+        return found
     u_N1H, v_N1H = scale * attention.biases.content[:, None], scale * attention.biases.position[:, None]
-    query_BNQH = terms.content_query - u_N1H
-    distance_key_BNQKH = terms.distance_key[:, sinusoid_index(sight.distance_BQK, sight.reach)].transpose(0, 1)
-    segment_BNQK = torch.zeros_like(content_BNQK)
-    if terms.segment_score is not None and sight.other_segment_BQK is not None:
-        segment_BNQK = terms.segment_score[..., None] * sight.other_segment_BQK[:, None]
-    return weights | {
-        "content_on_content": query_BNQH @ terms.key.mT,
-        "content_on_position": (query_BNQH[..., None, :] * distance_key_BNQKH).sum(-1),
-        "u_on_content": (u_N1H @ terms.key.mT).expand_as(content_BNQK),
+    index_BQK = sinusoid_index(distances(layout.queries, layout.keys), layout.max_distance)
+    distance_key_BNQKH = seen.distance_key[:, index_BQK].transpose(0, 1)
+    segment_BNQ = terms_of(attention, query_BNQH, seen, layout).segment_score
+    other_B1QK, segment_BNQK = other_segment(layout.queries, layout.keys), torch.zeros_like(weights_BNQK)
+    if segment_BNQ is not None and other_B1QK is not None:
+        segment_BNQK = segment_BNQ[..., None] * other_B1QK
+    return found | {
+        "content_on_position": (scale * query_BNQH[..., None, :] * distance_key_BNQKH).sum(-1),
+        "u_on_content": (u_N1H @ seen.key.mT).expand_as(weights_BNQK),
         "v_on_position": (v_N1H[:, None] * distance_key_BNQKH).sum(-1),
         "segment": segment_BNQK,
     }

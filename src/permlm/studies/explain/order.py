@@ -11,8 +11,8 @@ import regex
 import torch
 
 from permlm.console import excerpt
-from permlm.errors import require
-from permlm.model.ranks import Places, ranks_of, visible
+from permlm.errors import DataError, SettingsError
+from permlm.model.ranks import TokenIndex, ranks_of, visible
 from permlm.settings import check_number
 from permlm.text.scripts import UNSPACED_CHARACTER, is_unspaced
 
@@ -31,15 +31,15 @@ class Order:
 
     @cached_property
     def content_mask(self) -> np.ndarray:
-        return visible(self._places(), self._places())[0].numpy()
+        return visible(self._index(), self._index())[0].numpy()
 
     @cached_property
     def query_mask(self) -> np.ndarray:
-        return visible(self._places().strictly_earlier(), self._places())[0].numpy()
+        return visible(self._index().strictly_earlier(), self._index())[0].numpy()
 
-    def _places(self) -> Places:
+    def _index(self) -> TokenIndex:
         length = len(self.tokens)
-        return Places(torch.from_numpy(ranks_of(length, self.targets))[None], torch.arange(length)[None])
+        return TokenIndex(torch.from_numpy(ranks_of(length, self.targets))[None], torch.arange(length)[None])
 
     def seen_by(self, index: int) -> list[int]:
         return np.flatnonzero(self.query_mask[index]).tolist()
@@ -67,8 +67,10 @@ def split_text(text: str) -> list[str]:
 
 def read_orders(tokens: list[str], spellings: Sequence[str], cut: int, seed: int) -> list[Order]:
     """With no spellings, one order is drawn."""
-    require(tokens, "the text is empty")
-    require(len(tokens) <= MAX_TOKENS, f"the text has {len(tokens):,} tokens, and explain draws at most {MAX_TOKENS}")
+    DataError.require(tokens, "the text is empty")
+    DataError.require(
+        len(tokens) <= MAX_TOKENS, f"the text has {len(tokens):,} tokens, and explain draws at most {MAX_TOKENS}"
+    )
     check_number("cut", cut, 0, len(tokens) - 1)
     check_number("seed", seed, 0)
     orders = [_indices(spelling, tokens) for spelling in spellings]
@@ -79,7 +81,7 @@ def _indices(spelling: str, tokens: list[str]) -> list[int]:
     parts = [part for part in re.split(r"[\s,，、]+", spelling) if part]
     indices = [int(part) - 1 if part.isdecimal() and len(part) < 9 else -1 for part in parts]
     numbered = ", ".join(f"{number} {excerpt(token, 20)}" for number, token in enumerate(tokens, 1))
-    require(
+    SettingsError.require(
         sorted(indices) == list(range(len(tokens))),
         f"--order {excerpt(spelling)} must give each position from 1 to {len(tokens)} once, with commas between. "
         f"The tokens are {numbered}",

@@ -12,11 +12,6 @@ from permlm.studies.explain.inspection import Inspection
 from permlm.studies.explain.order import Order
 
 _LONGEST_LABEL = 14
-_ROWS = {
-    "plm": "Each row is a target's query stream.",
-    "mlm": "Each row is a pass of its own, in which the target and all later ones are mask tokens.",
-    "clm": "Each row is the state of the token before the target.",
-}
 _TERM_TITLES = {
     "content_on_content": "content on content, q·k",
     "content_on_position": "content on position, q·r",
@@ -159,7 +154,10 @@ def _model(found: Inspection) -> list[Section]:
     ]
     grids = [Grid(_TERM_TITLES[name], rows, keys, found.visible, "scores", x) for name, x in found.terms.items()]
     grids.append(Grid("weights: softmax of the sum", rows, keys, found.visible, "weights", found.weights))
-    lines = [_ROWS[found.objective], "Terms are divided by √H, and only differences within a row count."]
+    lines = [
+        f"Each row is {found.objective.predicts_from}.",
+        "Terms are divided by √H, and only differences within a row count.",
+    ]
     if "segment" not in found.terms:
         lines.append("With absolute positions there is one term: q and k carry position and segment themselves.")
     elif not found.terms["segment"].any():

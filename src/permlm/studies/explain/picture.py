@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from rich.cells import cell_len
 
 from permlm.console import say
-from permlm.errors import require
+from permlm.errors import UnsupportedError
 from permlm.storage import staged
 from permlm.studies.explain.fonts import advice, fonts_for
 from permlm.studies.explain.page import Grid, Section
@@ -27,7 +27,7 @@ def draw_picture(page: Sequence[Section], path: Path) -> None:
     labels = [name for section in page for grid in section.grids for name in grid.rows + grid.columns]
     families, missing = fonts_for("".join(labels + [line for section in page for line in section.lines]))
     kind = path.suffix.lower()[1:]
-    require(not missing or kind == "svg", f"cannot draw {path}: {advice(missing)}, or write an .svg")
+    UnsupportedError.require(not missing or kind == "svg", f"cannot draw {path}: {advice(missing)}, or write an .svg")
     if missing:
         say(f"Warning: {advice(missing)}. The SVG holds text, which a viewer draws with its own fonts")
     # Users' text is never read as mathematics.

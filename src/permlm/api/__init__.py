@@ -1,0 +1,23 @@
+"""The public interface: strings in, answers out.
+
+In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one, and the files named exist.
+"""
+
+from permlm.api.files import Row, read_lines, write_predictions
+from permlm.api.functions import finetune, load, prepare, pretrain
+from permlm.api.language_model import LanguageModel
+from permlm.model.batch import Batch
+from permlm.model.memory import Memory
+
+__all__ = [
+    "Batch",
+    "LanguageModel",
+    "Memory",
+    "Row",
+    "finetune",
+    "load",
+    "prepare",
+    "pretrain",
+    "read_lines",
+    "write_predictions",
+]

@@ -1,0 +1,378 @@
+"""A model that is ready to use."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from permlm.api.arguments import PathLike, listed, paths
+from permlm.api.files import Row
+from permlm.console import say
+from permlm.data.decoding import TextFile
+from permlm.data.rows import input_rows
+from permlm.errors import SettingsError, UnsupportedError
+from permlm.formats.export import Format, export_model
+from permlm.formats.folder import write_model
+from permlm.inference.arrays import write_embeddings
+from permlm.inference.embed import Pooling, TokenVectors, embed, embed_tokens
+from permlm.inference.fill import Filler, Filling, Ranking
+from permlm.inference.generate import Generation, Generator
+from permlm.inference.requests import ScoringRequest, all_log_probs
+from permlm.inference.sampling import Sampling
+from permlm.inference.score import Method, Score, Scorer, Totals
+from permlm.model.batch import Batch
+from permlm.model.network import Network
+from permlm.pretraining.evaluate import evaluate_text
+from permlm.runtime.model import Model
+from permlm.runtime.windows import longest_pass
+from permlm.settings import DataOptions, EvaluateOptions, require_known
+from permlm.storage import require_unused, staged
+from permlm.tasks.common.registry import evaluate_task, predict_file, task_of
+from permlm.tasks.common.task import Prediction
+from permlm.text.tokenizer import Tokenizer, checked_ids, whole_numbers
+
+
+class LanguageModel:
+    """What `load`, `pretrain` and `finetune` return. Given one string where it takes many, it gives one result."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def __repr__(self) -> str:
+        config, head = self.network.config, self._model.head
+        purpose = head.config.task if head else self._model.objective.name if config.lm_head else "encoder"
+        return (
+            f"<permlm {purpose} model: {config.n_layers} layers of width {config.width}, {config.vocab_size:,} tokens>"
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Text to ids and back."""
+        return self._model.tokenizer
+
+    @property
+    def network(self) -> Network:
+        """The torch.nn.Module, for your own training loop. It takes a `Batch`."""
+        return self._model.network
+
+    def log_probs(self, ids: Iterable[int], targets: Iterable[int]) -> Tensor:
+        """[targets, vocabulary]: row t is log p(token at targets[t] | all non-targets, and targets[:t]).
+
+        Args:
+            ids: Token ids, to which no start or end token is added.
+            targets: Indices into `ids`, in the order of prediction.
+
+        Example:
+            >>> lm.log_probs(lm.tokenizer.encode("The cat drinks milk."), targets=[3, 1]).exp().sum(1).round()
+            tensor([1., 1.])
+        """
+        self.network.require_head()
+        tokens, order = self._one_pass(ids), whole_numbers(targets, "targets")
+        seen: set[int] = set()
+        for target in order:
+            if not 0 <= target < len(tokens):
+                raise SettingsError(f"target {target} is out of range: there are {len(tokens)} ids, from 0")
+            SettingsError.require(target not in seen, f"target {target} is repeated")
+            seen.add(target)
+        return all_log_probs(self._model, ScoringRequest(np.array(tokens), np.array(order, dtype=np.int64)))
+
+    def hidden_states(self, ids: Iterable[int], segments: Iterable[int] | None = None) -> Tensor:
+        """[ids, width]: the content stream, with every token seeing every other.
+
+        Args:
+            ids: Token ids, to which nothing is added.
+            segments: The number of each token's segment.
+
+        Example:
+            >>> lm.hidden_states([11, 12, 13]).shape
+            torch.Size([3, 128])
+        """
+        tokens, config = self._one_pass(ids), self.network.config
+        labels = None if segments is None else whole_numbers(segments, "segments")
+        if labels is not None:
+            SettingsError.require(
+                len(labels) == len(tokens), f"there are {len(tokens)} ids, but {len(labels)} segments"
+            )
+            known = self.network.embeddings.segments is None or all(0 <= n < config.n_segments for n in labels)
+            SettingsError.require(known, f"this model's segments run from 0 to {config.n_segments - 1}")
+        if not tokens:
+            return torch.zeros(0, config.width, device=self.network.device)
+        batch = Batch(torch.tensor([tokens]), segments=None if labels is None else torch.tensor([labels]))
+        with self._model.evaluating():
+            states_TD = self.network(self._model.send(batch)).content[0]
+        return states_TD.to(torch.float32, copy=True)
+
+    def _one_pass(self, ids: Iterable[int]) -> list[int]:
+        tokens, limit = checked_ids(ids, self.network.config.vocab_size), longest_pass(self._model)
+        UnsupportedError.require(
+            len(tokens) <= limit,
+            f"{len(tokens):,} ids are more than this model's limit of {limit:,} for one pass; "
+            "score, fill, generate and embed take text of any length",
+        )
+        return tokens
+
+    def score(
+        self,
+        texts: str | Iterable[str],
+        method: Method = "forward",
+        *,
+        context: str | Iterable[str] = "",
+        orders: int = 4,
+        seed: int = 0,
+        per_token: bool = False,
+    ) -> Score | list[Score]:
+        """The log-likelihood of each text, in nats.
+
+        Args:
+            texts: One text or many, of any length.
+            method: The order: "forward", "backward" or "random". "pseudo" scores each token given all the others.
+            context: Text that comes before and is not scored: one for all texts, or one for each.
+            orders: How many random orders to average over.
+            seed: Of the random orders.
+            per_token: Also give each token's log-probability and characters, in `tokens`.
+
+        Example:
+            >>> right, wrong = lm.score(["The cat drinks milk.", "The milk cat drinks."])
+            >>> right.log_prob > wrong.log_prob
+            True
+        """
+        many = listed(texts)
+        contexts = list(repeat(context, len(many)) if isinstance(context, str) else context)
+        SettingsError.require(len(contexts) == len(many), f"there are {len(many)} texts, but {len(contexts)} contexts")
+        scores = list(Scorer(self._model, method, orders, seed, per_token)(zip(many, contexts, strict=True)))
+        return scores[0] if isinstance(texts, str) else scores
+
+    def score_file(
+        self,
+        path: PathLike,
+        method: Method = "forward",
+        *,
+        context: str = "",
+        text_field: str | None = None,
+        encoding: str | None = None,
+        **options: Any,
+    ) -> Iterator[Row[Score]]:
+        """`score` for each line of a file of any size. The totals go to standard error at the end.
+
+        Args:
+            path: A text or JSON Lines file, or "-" for standard input.
+            method: As for `score`.
+            context: For the rows that have no field "context" of their own.
+            text_field: Read the file as JSON Lines, with the text in this field.
+            encoding: By default UTF-8, or the best guess.
+            **options: `orders`, `seed` and `per_token`, as for `score`.
+
+        Example:
+            >>> [(row.text, row.result.n_unknown) for row in lm.score_file("sentences.txt")]
+            [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
+        """
+        require_known(options, ["orders", "seed", "per_token"])
+        scorer, totals = Scorer(self._model, method, **options), Totals()
+        rows, again = tee(input_rows(TextFile(Path(path), encoding), text_field))
+        for score, row in zip(scorer((row.text, row.context(context)) for row in rows), again, strict=True):
+            totals.add(score)
+            yield Row(row.text, row.fields, score)
+        say(totals.describe(method))
+
+    def fill(
+        self,
+        text: str | Iterable[str],
+        top: int = 5,
+        *,
+        beam: int | None = None,
+        rank: Ranking = "total",
+        candidates: Iterable[str | Sequence[str]] | None = None,
+    ) -> list[Filling] | list[list[Filling]]:
+        """The best fillings of a text's gaps, searched together, best first.
+
+        Args:
+            text: With gaps: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range.
+            top: How many fillings to give.
+            beam: How many to keep while searching. By default 16, or twice `top`.
+            rank: By the "total" log-probability, which favours short fillings, or by the "mean" for a token.
+            candidates: Rank all of these, where there would be a search. For several gaps, each is a tuple.
+
+        Example:
+            >>> lm.fill("The cat drinks <mask>.")[0].fills
+            ['milk']
+        """
+        filler = Filler(self._model, top, beam, rank)
+        given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
+        found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
+        return found[0] if isinstance(text, str) else found
+
+    def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
+        """The text that follows the prompt. It is greedy unless `temperature`, `top_k`, `top_p` or `seed` is given.
+
+        Args:
+            prompt: One text or many.
+            max_tokens: The most tokens to write; with `suffix`, exactly this many.
+            full: In place of each string, give its `prompt`, its `continuation`, and the whole `text` with the suffix.
+            **options:
+                temperature: Below 1 sharpens the distribution, and 0 is greedy.
+                top_k: Sample among the k likeliest tokens.
+                top_p: Sample among the likeliest tokens whose probabilities add up to p.
+                seed: Makes sampling repeatable.
+                repetition_penalty: Multiplies the log-probability of tokens that the text has already.
+                min_tokens: The text cannot end before this many.
+                suffix: Text to write towards.
+                reencode_every: Read all text so far in both directions again, after every so many tokens.
+
+        Example:
+            >>> lm.generate("The cat", max_tokens=2)
+            ' drinks milk'
+        """
+        writer, prompts = self._generator(max_tokens, options), listed(prompt)
+        written: list[Any] = writer(prompts)
+        if full:
+            written = [Generation(x, y, x + y + writer.ending) for x, y in zip(prompts, written, strict=True)]
+        return written[0] if isinstance(prompt, str) else written
+
+    def stream(self, prompt: str, max_tokens: int = 32, *, full: bool = False, **options: Any) -> Iterator[str]:
+        """`generate` for one prompt, in pieces as they are written.
+
+        Args:
+            prompt: One text.
+            max_tokens: As for `generate`.
+            full: Begin with the prompt, and end with the suffix.
+            **options: As for `generate`.
+
+        Example:
+            >>> list(lm.stream("The cat", max_tokens=2, full=True))
+            ['The cat drinks', ' milk']
+        """
+        writer = self._generator(max_tokens, options)
+        pieces = writer.stream(prompt)
+        return filter(None, chain([prompt + next(pieces, "")], pieces, [writer.ending])) if full else pieces
+
+    def _generator(self, max_tokens: int, options: dict[str, Any]) -> Generator:
+        sampling = ("temperature", "top_k", "top_p", "seed", "repetition_penalty")
+        require_known(options, [*sampling, "min_tokens", "suffix", "reencode_every"])
+        chance = Sampling(**{name: value for name, value in options.items() if name in sampling})
+        return Generator(self._model, chance, max_tokens, **{k: v for k, v in options.items() if k not in sampling})
+
+    def embed(self, texts: str | Iterable[str], pooling: Pooling = "mean") -> np.ndarray:
+        """[texts, width]: one vector for each text.
+
+        Args:
+            texts: One text or many, of any length.
+            pooling: The "mean" of the tokens' states, or the state of the "cls" token.
+
+        Example:
+            >>> lm.embed(["The cat", "The dog"]).shape
+            (2, 128)
+        """
+        vectors = embed(self._model, listed(texts), pooling)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embed_tokens(self, texts: str | Iterable[str]) -> TokenVectors:
+        """One vector for each token, with its text's index and its characters.
+
+        Args:
+            texts: One text or many, of any length.
+
+        Example:
+            >>> lm.embed_tokens("The cat").offsets[:, [0, 2]].tolist()
+            [[0, 3], [0, 7]]
+        """
+        return embed_tokens(self._model, listed(texts))
+
+    def embed_file(
+        self,
+        path: PathLike,
+        out: PathLike,
+        pooling: Pooling = "mean",
+        *,
+        per_token: bool = False,
+        text_field: str | None = None,
+        encoding: str | None = None,
+    ) -> int:
+        """Write a vector for each line of a file of any size. Gives the number of vectors.
+
+        Args:
+            path: A text or JSON Lines file, or "-" for standard input.
+            out: A new .npy file.
+            pooling: As for `embed`.
+            per_token: One vector a token. A file ending in .offsets.npy then has each one's line, start and end.
+            text_field: Read the file as JSON Lines, with the text in this field.
+            encoding: By default UTF-8, or the best guess.
+
+        Example:
+            >>> lm.embed_file("sentences.txt", "vectors.npy")
+            2
+        """
+        texts = (row.text for row in input_rows(TextFile(Path(path), encoding), text_field))
+        return write_embeddings(self._model, texts, Path(out), None if per_token else pooling)
+
+    def predict(self, texts: Any) -> Prediction | list[Prediction]:
+        """A fine-tuned model's prediction for each input, as a dict whose keys depend on the task.
+
+        Args:
+            texts: One input or a list of them. An input is a string, a pair of strings in a list, or a dict of fields.
+
+        Example:
+            >>> classifier.predict("The cat drinks milk.")["label"] in ("0", "1")
+            True
+        """
+        task, single = task_of(self._model), isinstance(texts, str | Mapping)
+        predictions = task.predict([task.example(value) for value in ([texts] if single else listed(texts))])
+        task.announce_cuts()
+        return predictions[0] if single else predictions
+
+    def predict_file(self, path: PathLike, **options: Any) -> Iterator[Row[Prediction]]:
+        """`predict` for each line of a text, or each row of a table.
+
+        Args:
+            path: A file in any layout that the task is trained on, or "-" for standard input.
+            **options: `text` and `label` name columns, and `encoding` the file's encoding.
+
+        Example:
+            >>> [row.text for row in classifier.predict_file("sentences.txt")]
+            ['The cat drinks milk.', 'The owl hunts mice.']
+        """
+        rows = predict_file(self._model, os.fspath(path), DataOptions.of(options))
+        return (Row(example.summary, example.fields, prediction) for example, prediction in rows)
+
+    def evaluate(self, data: PathLike | Iterable[PathLike], **options: Any) -> dict[str, float]:
+        """Loss and perplexity on a corpus; for a fine-tuned model, its task's metrics on labelled data.
+
+        Args:
+            data: One path or many.
+            **options: The flags of `permlm evaluate --help` that say how to read them, with _ for -.
+
+        Example:
+            >>> list(lm.evaluate("sentences.txt"))
+            ['loss', 'perplexity', 'n_targets', 'n_tokens']
+        """
+        evaluate = evaluate_text if self._model.head is None else evaluate_task
+        return evaluate(self._model, paths(data), EvaluateOptions.of(options))
+
+    def save(self, path: PathLike) -> None:
+        """Write a folder that `load` opens.
+
+        Args:
+            path: A new or empty folder.
+
+        Example:
+            >>> lm.save("copy")
+        """
+        require_unused(Path(path))
+        with staged(Path(path)) as draft:
+            write_model(self._model, draft)
+
+    def export(self, path: PathLike, format: Format) -> None:
+        """Write the model, with its tokenizer, for other software.
+
+        Args:
+            path: A new or empty folder; for ONNX, also a new .onnx file.
+            format: "transformers" or "onnx".
+
+        Example:
+            >>> lm.export("exported", "transformers")
+        """
+        export_model(self._model, format, Path(path))

@@ -1,0 +1,1 @@
+"""Users' files: decoding, corpora, tables and rows."""

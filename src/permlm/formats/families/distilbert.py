@@ -1,0 +1,47 @@
+"""DistilBERT as transformers stores it: BERT without segments."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from permlm.formats.families.bert import EMBEDDING_NAMES, Bert
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.text.tokenizer import Tokenizer
+
+
+class DistilBert(Bert):
+    model_type = "distilbert"
+    head_style: ClassVar = {"summary": "first", "summary_activation": "relu"}
+    class_prefix = "DistilBert"
+    lm_class = "DistilBertForMaskedLM"
+    body = "distilbert"
+    output_matrix = "vocab_projector.weight"
+    body_names: ClassVar = EMBEDDING_NAMES | {
+        "layers.{}.attention.query": "transformer.layer.{}.attention.q_lin",
+        "layers.{}.attention.key": "transformer.layer.{}.attention.k_lin",
+        "layers.{}.attention.value": "transformer.layer.{}.attention.v_lin",
+        "layers.{}.attention.output": "transformer.layer.{}.attention.out_lin",
+        "layers.{}.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "layers.{}.expand": "transformer.layer.{}.ffn.lin1",
+        "layers.{}.contract": "transformer.layer.{}.ffn.lin2",
+        "layers.{}.output_norm": "transformer.layer.{}.output_layer_norm",
+    }
+    lm_names: ClassVar = {
+        "head.bias": "vocab_projector.bias",
+        "head.transform": "vocab_transform",
+        "head.norm": "vocab_layer_norm",
+    }
+    keys: ClassVar = Bert.keys | {
+        "n_layers": "n_layers",
+        "width": "dim",
+        "n_heads": "n_heads",
+        "ff_width": "hidden_dim",
+    }
+    activation_key: ClassVar = "activation"
+    dropout_keys: ClassVar = ("dropout", "attention_dropout")
+
+    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        return replace(super().read_config(settings, tokenizer, lm_head), n_segments=0, norm_eps=1e-12)
+
+    def head_names(self, head: HeadConfig) -> dict[str, str]:
+        return super().head_names(head) | {"task.summary": "pre_classifier"}

@@ -1,0 +1,55 @@
+"""RoBERTa as transformers stores it."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from permlm.formats.families.bert import Bert
+from permlm.formats.families.family import require_settings
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model
+from permlm.text.tokenizer import Tokenizer
+
+
+class Roberta(Bert):
+    """Its positions count from 2: the first two rows of its table belong to padding."""
+
+    model_type = "roberta"
+    class_prefix = "Roberta"
+    lm_class = "RobertaForMaskedLM"
+    body = "roberta"
+    output_matrix = "lm_head.decoder.weight"
+    lm_names: ClassVar = {
+        "head.bias": "lm_head.bias",
+        "head.transform": "lm_head.dense",
+        "head.norm": "lm_head.layer_norm",
+    }
+
+    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        # Its language-model head always uses GELU, whatever the layers use.
+        require_settings(settings, {"pad_token_id": 1} | ({"hidden_act": "gelu"} if lm_head else {}))
+        config = super().read_config(settings, tokenizer, lm_head)
+        return replace(config, max_positions=config.max_positions - 2)
+
+    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return super().write_config(config, head) | {"max_position_embeddings": config.max_positions + 2}
+
+    def write_extras(self, model: Model, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        settings["pad_token_id"] = 1  # whatever the tokenizer pads with: transformers counts positions from it
+
+    def head_names(self, head: HeadConfig) -> dict[str, str]:
+        if head.kind == "sequence":
+            return {"task.summary": "classifier.dense", "task.output": "classifier.out_proj"}
+        return super().head_names(head)
+
+    def their_shape(self, name: str, shape: tuple[int, ...], config: NetworkConfig) -> tuple[int, ...]:
+        return (shape[0] + 2, shape[1]) if ".positions." in name else shape
+
+    def to_ours(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor[2:] if ".positions." in name else tensor
+
+    def to_theirs(self, name: str, tensor: Tensor, config: NetworkConfig) -> Tensor:
+        return F.pad(tensor, (0, 0, 2, 0)) if ".positions." in name else tensor

@@ -1,0 +1,62 @@
+"""`Attention.attend`, by the fastest kernel that can do the work."""
+
+import torch
+from torch import Tensor, nn
+
+from permlm.kernels.cpu import native
+from permlm.kernels.cpu.tiled import attend_tiled
+from permlm.kernels.cuda.fused import attend_fused
+from permlm.kernels.operands import once_per_layout, terms_of
+from permlm.kernels.overrides import is_untouched
+from permlm.model.attention import Attention, AttentionLayout
+from permlm.model.cache import KeyValues
+
+Result = tuple[Tensor, Tensor | None]
+
+
+def attend(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    if layout.need_weights or not is_untouched(self.dropout, nn.Dropout):  # no kernel keeps the weights
+        return Attention.attend(self, query_BNQH, seen, layout)
+    if not query_BNQH.is_cpu or torch.compiler.is_compiling():  # the tiles depend on the data, and would not compile
+        return fused(self, query_BNQH, seen, layout)
+    kernel = compiled if native.can_attend(_operands(self, query_BNQH, seen), layout) else tiled
+    return kernel(self, query_BNQH, seen, layout)
+
+
+def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    return _finished(native.attend(_operands(self, query_BNQH, seen), layout, _rate(self)), layout)
+
+
+def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    return _finished(attend_tiled(terms_of(self, query_BNQH, seen, layout), layout, _rate(self)), layout)
+
+
+def fused(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    return _finished(attend_fused(terms_of(self, query_BNQH, seen, layout), layout, _rate(self)), layout)
+
+
+def _rate(attention: Attention) -> float:
+    return attention.dropout.p if attention.dropout.training else 0.0
+
+
+def _operands(attention: Attention, query_BNQH: Tensor, seen: KeyValues) -> list[Tensor]:
+    if seen.distance_key is None:
+        return [query_BNQH, seen.key, seen.value]
+    learned = attention.biases.content, attention.biases.position, attention.biases.segment, attention.segment_keys
+    return [query_BNQH, seen.key, seen.value, seen.distance_key, *learned]
+
+
+def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:
+    """A query with nothing to see has averaged over hidden keys, its own token among them."""
+    sees_any_BQ11 = _sees_any(layout)
+    if sees_any_BQ11 is None:
+        return result_BNQH, None
+    return (result_BNQH.transpose(1, 2) * sees_any_BQ11).transpose(1, 2), None
+
+
+@once_per_layout
+def _sees_any(layout: AttentionLayout) -> Tensor | None:
+    """None if all queries do, which only a CPU can tell without waiting."""
+    sees_any_BQ = layout.keys.ranks.amin(1, keepdim=True) <= layout.queries.ranks
+    all_do = sees_any_BQ.is_cpu and not torch.compiler.is_compiling() and sees_any_BQ.all()
+    return None if all_do else sees_any_BQ[..., None, None]

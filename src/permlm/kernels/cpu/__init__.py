@@ -1,0 +1,1 @@
+"""Kernels for processors: tiles of PyTorch's operations, and optional C."""

@@ -1,0 +1,77 @@
+"""Linear layers: the fastest form of each product, and the steps that can be fused with one."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from permlm.kernels.cpu import native
+from permlm.kernels.overrides import is_untouched
+from permlm.model.heads import SpanHead
+from permlm.model.layer import Layer
+
+FEW_ROWS = 256
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return native.linear(x, weight, bias) if native.can_take(x, weight, bias) else _few_rows(x, weight, bias)
+
+
+def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. With few rows, as in generation, a CPU computes W xᵀ up to twice as fast as x Wᵀ."""
+    is_special = not x.is_cpu or torch.compiler.is_compiling() or type(weight) not in (Tensor, nn.Parameter)
+    if is_special or torch.jit.is_tracing() or not 0 < (n_rows := x.shape[:-1].numel()) <= FEW_ROWS:
+        return F.linear(x, weight, bias)
+    n_out, n_in = weight.shape
+    if n_rows == 1:  # one vector would get one thread, so each thread is given a part of W
+        parts = math.gcd(n_out, torch.get_num_threads())
+        result = torch.bmm(weight.reshape(parts, -1, n_in), x.reshape(1, 1, n_in).expand(parts, 1, n_in).mT)
+    elif n_rows > 4 and n_rows % 8:  # the routine takes eight at a time, and is slow with any that are left over
+        result = torch.mm(weight, F.pad(x.reshape(n_rows, n_in), (0, 0, 0, -n_rows % 8)).T).T[:n_rows].contiguous()
+    else:
+        result = torch.mm(weight, x.reshape(n_rows, n_in).T).T.contiguous()
+    result = result.view(*x.shape[:-1], n_out)
+    return result if bias is None else result.add_(bias)
+
+
+def forward(self: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, self.weight, self.bias)
+
+
+def activations(self: Layer, x_BQD: Tensor) -> Tensor:
+    """The activation is applied while each part of the product is still in the cache."""
+    expand = self.expand
+    if (
+        native.can_take(x_BQD)
+        and is_untouched(expand, nn.Linear)
+        and (name := _name_of(self.activation))
+        and native.can_take(expand.weight, expand.bias)
+    ):
+        return native.linear(x_BQD, expand.weight, expand.bias, name)
+    return Layer.activations(self, x_BQD)
+
+
+def _name_of(activation: nn.Module) -> str | None:
+    if is_untouched(activation, nn.GELU):
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    return "relu" if is_untouched(activation, nn.ReLU) else None
+
+
+def add_and_norm(self: Layer, x_BQD: Tensor, update_BQD: Tensor, norm: nn.LayerNorm) -> Tensor:
+    if (
+        native.can_take(x_BQD, update_BQD)
+        and is_untouched(norm, nn.LayerNorm)
+        and norm.bias is not None
+        and native.can_take(norm.weight, norm.bias)
+    ):
+        return native.norm_of_sum(x_BQD, update_BQD, norm.weight, norm.bias, norm.eps)
+    return Layer.add_and_norm(self, x_BQD, update_BQD, norm)
+
+
+def given_start(self: SpanHead, states_BTD: Tensor, start_BSD: Tensor) -> Tensor:
+    """The matrix reads [state, start's state]. Its two halves apart spare one product for each start."""
+    if not is_untouched(self.end_hidden, nn.Linear):
+        return SpanHead.given_start(self, states_BTD, start_BSD)
+    own_DD, start_DD = self.end_hidden.weight.chunk(2, dim=1)
+    return states_BTD[:, None] @ own_DD.T + (start_BSD @ start_DD.T + self.end_hidden.bias)[:, :, None]

@@ -1,0 +1,11 @@
+"""Compiled float32 kernels for CPUs.
+
+They are built at installation where that is possible, and PyTorch does their work wherever `can_take` or
+`can_attend` says no.
+"""
+
+from permlm.kernels.cpu.native.attention import attend, can_attend
+from permlm.kernels.cpu.native.layers import linear, norm_of_sum
+from permlm.kernels.cpu.native.library import can_take
+
+__all__ = ["attend", "can_attend", "can_take", "linear", "norm_of_sum"]

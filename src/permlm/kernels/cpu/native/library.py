@@ -1,0 +1,75 @@
+"""Finding the compiled library, telling where it can stand in for PyTorch, and calling it."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+def load() -> ctypes.CDLL | None:
+    wish, spec = os.environ.get("PERMLM_NATIVE"), find_spec("permlm.kernels.cpu.native._kernels")
+    # The kernels use AVX2. Where a processor has wider vectors, PyTorch uses those, so there they run only by wish.
+    suited = ["AVX2", "AVX512"] if wish == "1" else ["AVX2"]
+    if wish == "0" or spec is None or torch.backends.cpu.get_cpu_capability() not in suited:
+        return None
+    try:
+        return ctypes.CDLL(spec.origin)
+    except OSError:  # built on a system with newer libraries
+        return None
+
+
+LIBRARY = load()
+
+
+def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
+    """Only plain float32 on a CPU. Whatever records or transforms PyTorch's operations would miss ours."""
+    if LIBRARY is None or (torch.is_grad_enabled() and not with_gradients) or torch.compiler.is_compiling():
+        return False
+    if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
+        return False
+    return all(map(is_plain, tensors))
+
+
+def is_plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> bool:
+    return x is None or (
+        type(x) in (Tensor, nn.Parameter)
+        and (x.is_cpu and x.dtype == dtype and x.layout == torch.strided and x.numel() > 0)
+        and torch.func.debug_unwrap(x, recurse=False) is x
+        and forward_ad.unpack_dual(x).tangent is None
+    )
+
+
+class Struct(NamedTuple):
+    """A kernel's argument, with its fields in this order. It keeps its tensors alive."""
+
+    pointers: Sequence[Tensor | None]
+    longs: Sequence[int] = ()
+    doubles: Sequence[float] = ()
+
+    def packed(self) -> bytes:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in self.pointers]
+        layout = f"{len(addresses)}P{len(self.longs)}l{len(self.doubles)}d"
+        return struct.pack(layout, *addresses, *self.longs, *self.doubles)
+
+
+def call(name: str, *structs: Struct) -> None:
+    if not getattr(LIBRARY, name)(*map(Struct.packed, structs), torch.get_num_threads()):
+        raise MemoryError
+
+
+def exactly(x: Tensor | None, *shape: int) -> Tensor | None:
+    """Kernels are given bare addresses, so a wrong shape has to be caught before."""
+    if x is not None and x.shape != shape:
+        raise RuntimeError(f"a tensor of shape {[*x.shape]} does not fit where {[*shape]} is needed")
+    return None if x is None else x.contiguous()
+
+
+def with_unit_step(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()

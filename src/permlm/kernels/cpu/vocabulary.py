@@ -1,0 +1,53 @@
+"""The product with the vocabulary, and a loss that never holds all of the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from permlm.kernels.cpu.linear import linear
+from permlm.kernels.overrides import is_untouched
+from permlm.model.vocabulary import VocabularyHead
+
+CHUNK_LOGITS = 2**21
+
+
+def forward(self: VocabularyHead, states: Tensor, embedding_VD: Tensor) -> Tensor:
+    return linear(self.features(states), embedding_VD, self.bias)
+
+
+def loss(
+    self: VocabularyHead, states_BPD: Tensor, embedding_VD: Tensor, labels_BP: Tensor, counted_BP: Tensor
+) -> Tensor:
+    trains_on_cpu = states_BPD.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    if not trains_on_cpu or not is_untouched(self, VocabularyHead):
+        return VocabularyHead.loss(self, states_BPD, embedding_VD, labels_BP, counted_BP)
+    return _ChunkedLoss.apply(self.features(states_BPD[counted_BP]), embedding_VD, self.bias, labels_BP[counted_BP])
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are still in the cache, so that the logits are never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, states_PD: Tensor, weight_VD: Tensor, bias_V: Tensor, labels_P: Tensor) -> Tensor:
+        loss = states_PD.new_zeros(())
+        grad_PD, grad_VD, grad_V = torch.empty_like(states_PD), torch.zeros_like(weight_VD), torch.zeros_like(bias_V)
+        size = max(128, CHUNK_LOGITS // len(bias_V))
+        for start in range(0, len(labels_P), size):
+            chunk_PD, labels_P1 = states_PD[start : start + size], labels_P[start : start + size, None]
+            logits_PV = torch.addmm(bias_V, chunk_PD, weight_VD.T)
+            error_PV = logits_PV.softmax(1)
+            # log Σ exp, read off the likeliest token: the label's own probability may have rounded to zero.
+            log_total_P = logits_PV.amax(1) - error_PV.amax(1).log()
+            loss += (log_total_P - logits_PV.gather(1, labels_P1)[:, 0]).sum()
+            error_PV.scatter_add_(1, labels_P1, error_PV.new_full(labels_P1.shape, -1))
+            torch.mm(error_PV, weight_VD, out=grad_PD[start : start + size])
+            grad_VD.addmm_(error_PV.T, chunk_PD)
+            grad_V += error_PV.sum(0)
+        ctx.save_for_backward(grad_PD, grad_VD, grad_V)
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(saved * grad for saved in ctx.saved_tensors), None

@@ -1,0 +1,85 @@
+"""Choosing tokens one at a time, in any order, for many rows at once. `fill` and `generate` are built on this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from permlm.model.batch import Batch
+from permlm.model.cache import LayerCache, Past
+from permlm.model.memory import Memory
+from permlm.model.network import Network
+from permlm.model.padding import pad, padding_mask
+from permlm.model.ranks import TokenIndex
+
+
+@dataclass(frozen=True)
+class DecodeState:
+    """The tokens that are known, each at its position. Any position not listed here is a hidden gap."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    ranks: Sequence[int]
+    targets: Sequence[int]  # the positions to fill, in order; as many in every row
+
+
+class Decoder(ABC):
+    states_BD: Tensor  # from which each row's current target is predicted
+
+    def __init__(self, network: Network, rows: list[DecodeState]) -> None:
+        self.network, self.step = network, 0
+        self.targets_BP = pad([row.targets for row in rows]).to(network.device)
+
+    def select(self, rows_B: Tensor) -> None:
+        """Keep, repeat or reorder rows before the next step, as a beam search does."""
+        self.targets_BP = self.targets_BP[rows_B]
+
+    @abstractmethod
+    def advance(self, tokens_B: Tensor) -> None:
+        """Put tokens at the current targets, and go on to the next."""
+
+
+class CachedDecoder(Decoder):
+    """Tokens are fed in their order with their own positions, so each step runs one token and at most one query."""
+
+    def __init__(self, network: Network, rows: list[DecodeState], memory: Memory | None, with_query: bool) -> None:
+        super().__init__(network, rows)
+        self.with_query, known = with_query, [row.tokens for row in rows]
+        # One more slot of padding, so that even a row with no context has a key to look past.
+        columns = known, [row.ranks for row in rows], [row.positions for row in rows]
+        tokens_BT, ranks_BT, positions_BT = (F.pad(pad(column), (0, 1)) for column in columns)
+        batch = Batch(tokens_BT, ranks_BT, positions=positions_BT, real=F.pad(padding_mask(known), (0, 1)))
+        batch, self.first_rank = batch.to(network.device), int(ranks_BT.max()) + 1
+        past = network.past(max(int(positions_BT.max()), int(self.targets_BP.max())) + 1, batch, memory)
+        capacity = (0 if memory is None else len(memory)) + tokens_BT.shape[1] + self.targets_BP.shape[1] - 1
+        self.cache = [LayerCache(layer, capacity) for layer in past.layers]
+        self.past = Past(self.cache, past.index, past.max_distance)
+        self._feed(batch.tokens, batch.index(), [len(row) for row in known])
+
+    def select(self, rows_B: Tensor) -> None:
+        super().select(rows_B)
+        for layer in self.cache:
+            layer.select(rows_B)
+        assert self.past.index is not None
+        self.past = replace(self.past, index=self.past.index[rows_B])
+
+    def advance(self, tokens_B: Tensor) -> None:
+        chosen = self._target()
+        self.step += 1
+        self._feed(tokens_B[:, None], chosen, [1] * len(tokens_B))
+
+    def _target(self) -> TokenIndex:
+        positions_B1 = self.targets_BP[:, self.step, None]
+        return TokenIndex(torch.full_like(positions_B1, self.first_rank + self.step), positions_B1)
+
+    def _feed(self, tokens_BT: Tensor, index: TokenIndex, lengths: list[int]) -> None:
+        output = self.network.streams(tokens_BT, index, self._target() if self.with_query else None, self.past)
+        self.past = replace(self.past, index=self.past.keys_with(index))
+        if output.query is not None:
+            self.states_BD = output.query[:, 0]
+        else:
+            assert output.content is not None
+            self.states_BD = F.pad(output.content, (0, 0, 1, 0))[range(len(lengths)), lengths]

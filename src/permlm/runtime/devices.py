@@ -1,0 +1,43 @@
+"""Where a model runs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from permlm.errors import SettingsError, TrainingError, UnsupportedError
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def find_device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        name = best_device()
+    kind, _, index = str(name).partition(":")
+    known = kind in ("cpu", "cuda", "mps") and (index.isdecimal() or not index)
+    SettingsError.require(known, f"unknown --device {name!r}: choose auto, cpu, cuda, cuda:N or mps")
+    if kind == "cuda":
+        number, count = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+        UnsupportedError.require(
+            number < count, f"--device cuda:{number} is not available: PyTorch finds {count} CUDA device(s)"
+        )
+        return torch.device("cuda", number)
+    UnsupportedError.require(
+        kind == "cpu" or torch.backends.mps.is_available(), "--device mps is not available here; try --device cpu"
+    )
+    return torch.device(kind)
+
+
+@contextmanager
+def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA's allocator has a type for it. Those of the CPU and of MPS raise a bare RuntimeError.
+        said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
+        if said or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise TrainingError(f"out of memory. {remedy}") from error
+        raise

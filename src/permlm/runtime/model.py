@@ -1,0 +1,119 @@
+"""A model, whatever format it came from: a network, its tokenizer and head, and what is known of its training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from permlm.errors import FormatError
+from permlm.kernels import apply_kernels
+from permlm.model.batch import Batch
+from permlm.model.decoding import Decoder, DecodeState
+from permlm.model.heads import TaskHead
+from permlm.model.memory import Memory
+from permlm.model.network import Network
+from permlm.model.objectives import Objective, objective_named
+from permlm.runtime.allocator import FOR_INFERENCE, keep_freed_memory
+from permlm.text.tokenizer import Tokenizer
+
+Movable = TypeVar("Movable", bound=Any)
+
+_HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    """How the weights were pretrained, as far as using them depends on it."""
+
+    objective: str = "plm"
+    seq_len: int = 512
+    mem_len: int = 0
+    text_end: int | None = None  # the token that it has learned to expect between texts; None for foreign weights
+    earlier_seq_len: int = 0  # the longest window of the pretraining that --init continued
+
+    @property
+    def longest_seq_len(self) -> int:
+        return max(self.seq_len, self.earlier_seq_len)
+
+    def __post_init__(self) -> None:
+        objective_named(self.objective)
+        FormatError.require(self.seq_len > 0 and self.mem_len >= 0, "seq_len must be above 0, and mem_len at least 0")
+
+
+@dataclass
+class Model:
+    network: Network
+    tokenizer: Tokenizer
+    pretraining: Pretraining
+    head: TaskHead | None = None
+    card: dict[str, Any] = field(default_factory=dict)  # settings and results of the run that made it
+    dtype: torch.dtype = torch.float32  # of the arithmetic
+
+    def modules(self) -> nn.ModuleDict:
+        return nn.ModuleDict({"network": self.network} | ({} if self.head is None else {"task": self.head}))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every weight once, under our names."""
+        return {name: parameter.detach() for name, parameter in self.modules().named_parameters()}
+
+    @property
+    def objective(self) -> Objective:
+        return objective_named(self.pretraining.objective)
+
+    @property
+    def framed(self) -> bool:
+        """Whether text stands between [CLS] and [SEP], as the BERT family expects."""
+        return not self.network.config.supports_memory and self.tokenizer.special.layout != "xlnet"
+
+    def place(self, device: torch.device, precision: str | None = None) -> Self:
+        """Make it ready to run: on its device, in its precision, with the fast kernels."""
+        apply_kernels(self.modules().to(device))
+        self.dtype = _HALVES.get(precision or "", torch.float32)
+        if device.type == "cpu":
+            keep_freed_memory(FOR_INFERENCE)
+        return self
+
+    def send(self, tensors: Movable) -> Movable:
+        """A tensor or a batch on the model's device. A GPU need not finish its earlier work first."""
+        device = self.network.device
+        return tensors.to(device, non_blocking=device.type == "cuda")
+
+    def target_states(self, batch: Batch, memory: Memory | None = None) -> tuple[Tensor, Memory | None]:
+        """[B, P, D]: the state from which each target is predicted; and the next memory."""
+        return self.objective.target_states(self.network, self.send(batch), self.tokenizer.special.mask, memory)
+
+    def decoder(self, rows: list[DecodeState], memory: Memory | None = None) -> Decoder:
+        return self.objective.decoder(self.network, rows, self.tokenizer.special.mask, memory)
+
+    def log_probs(self, states: Tensor) -> Tensor:
+        return self.network.logits(states).float().log_softmax(-1)
+
+    def ordinary_tokens(self) -> Tensor:
+        """[V]: True for the tokens that stand for text. The embedding may have rows that no token uses."""
+        ordinary_V = torch.zeros(self.network.config.vocab_size, dtype=torch.bool)
+        ordinary_V[: self.tokenizer.vocab_size] = True
+        ordinary_V[list(self.tokenizer.special.all)] = False
+        return self.send(ordinary_V)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.network.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No gradients and no dropout, in the model's precision. Clone a tensor made here before a user gets it."""
+        training = [module for module in self.modules().modules() if module.training] if self._may_train else []
+        for module in training:
+            module.training = False
+        try:
+            with torch.inference_mode(), self.autocast():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    @property
+    def _may_train(self) -> bool:
+        return self.network.training or (self.head is not None and self.head.training)

@@ -1,0 +1,1 @@
+"""What the tasks share: the `Task` that each one extends, and the fine-tuning run."""

@@ -1,0 +1,180 @@
+"""`permlm finetune`, from the options to the best model."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from permlm.console import say
+from permlm.errors import DataError, SettingsError
+from permlm.formats.folder import read_model
+from permlm.formats.loading import load_model, load_tokenizer
+from permlm.model.heads import HeadConfig, make_head
+from permlm.pretraining.recipes import new_network
+from permlm.pretraining.start import look_at_neighbours, new_model
+from permlm.runtime.determinism import own_randomness, seed_generators
+from permlm.runtime.model import Model
+from permlm.runtime.weights import rebuilt
+from permlm.runtime.windows import longest_pass, window_of
+from permlm.settings import FinetuneOptions, PretrainOptions, TaskName, check_choice, flag
+from permlm.tasks.common.job import FinetuningJob
+from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.task import Example, Task
+from permlm.text.vocabulary import learn_tokenizer
+from permlm.training.checkpoints import Counters
+from permlm.training.loop import describe_results, train
+from permlm.training.plan import Plan
+from permlm.training.run import Run, open_run
+from permlm.training.world import join_world, training_device
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
+_FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
+_RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to each width
+
+
+def finetune(name: str | None, data: str, task_name: TaskName, out: Path, options: FinetuneOptions) -> Model:
+    _check(name, task_name, options)
+    device = training_device(options.device)
+    with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
+        seed_generators(options.seed or 0, device)
+        job, plan, fingerprints = _set_up(name, data, task_named(task_name), options, run, device)
+        world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
+        _conclude(train(job, plan, run, world), out)
+    return read_model(out).place(device, options.precision)
+
+
+def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> None:
+    check_choice("task", task_name, TaskName)
+    SettingsError.require(
+        (name is None) != (options.size is None), "give either a MODEL, or --size to train a new network"
+    )
+    for option in options.given():
+        is_vocabulary = option in ("tokenizer", "vocab_size", "characters")
+        SettingsError.require(
+            name is None or not is_vocabulary, f"{flag(option)} goes with --size; a MODEL has its tokenizer"
+        )
+        tasks = [other for other in get_args(TaskName) if option in task_named(other).options]
+        SettingsError.require(task_name in tasks or not tasks, f"{flag(option)} is only for --task {', '.join(tasks)}")
+
+
+def _set_up(
+    name: str | None, data: str, kind: type[Task], options: FinetuneOptions, run: Run, device: torch.device
+) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
+    examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
+    DataError.require(len(examples) > 1, f"{data} has a single example, which is too few to train on")
+    model = load_model(name, options.revision) if name else _untrained(examples, options, run)
+    head = kind.new_head(examples, model, options)
+    seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
+    SettingsError.require(
+        8 <= seq_len <= longest_pass(model), f"--seq-len must be from 8 to {longest_pass(model)} for this model"
+    )
+    head.settings.update(seq_len=seq_len, truncate=bool(options.truncate))
+    model = _with_head(model, head, options).place(device, options.precision)
+    assert model.head is not None
+
+    n_read = len(examples)
+    if options.max_examples and options.max_examples < n_read:
+        examples = [examples[index] for index in sorted(rng.permutation(n_read)[: options.max_examples])]
+    if options.valid:
+        held_out = read_examples(kind, options.valid, options, model.head.config)
+    else:
+        examples, held_out = _hold_out(examples, kind.shares_passages, rng)
+    say(f"Read {n_read:,} examples from {data}: training on {len(examples):,}, with {len(held_out):,} held out")
+    task = kind(model)
+    items = task.training_items(examples)
+    DataError.require(items, f"{data} has no example that can be trained on")
+    task.announce_cuts()
+
+    batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))
+    job = FinetuningJob(task, items, held_out, batch_size, options.seed or 0)
+    plan = Plan.of(options, _defaults(job, options.optimizer), job.steps_per_epoch)
+    settings = {"model": name, "size": options.size, "seq_len": seq_len, "dropout": model.network.config.dropout}
+    settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
+    model.card = {"settings": settings | {"max_examples": options.max_examples} | plan.fixed()}
+    fingerprints = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
+    fingerprints["tokenizer"] = model.tokenizer.fingerprint()
+    return job, plan, fingerprints | {"network": asdict(model.network.config)}
+
+
+def _untrained(examples: Sequence[Example], options: FinetuneOptions, run: Run) -> Model:
+    texts = (text for example in examples for text in example.texts)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else learn_tokenizer(texts, options)
+    config = new_network(PretrainOptions(size=options.size), tokenizer.vocab_size, tokenizer.special.mask)
+    model = new_model(run.continuing(config), tokenizer)
+    look_at_neighbours(model.network)
+    return model
+
+
+def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions) -> Model:
+    """The encoder under a new head; or under its own, if that one does the same job."""
+    config, earlier = model.network.config, model.head and model.head.config
+    dropout = (config.dropout or 0.1) if options.dropout is None else options.dropout
+    config, weights = replace(config, lm_head=False, dropout=dropout), model.weights()
+
+    def job_of(head: HeadConfig) -> HeadConfig:
+        return replace(head, labels=sorted(head.labels), settings={})
+
+    if earlier and job_of(earlier) == job_of(head):
+        say("The model's own head fits this task, so training goes on from it")
+        return rebuilt(replace(model, head=make_head(config, replace(head, labels=earlier.labels))), config, weights)
+    model = replace(model, head=make_head(config, head))
+    return rebuilt(model, config, model.weights())
+
+
+def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -> tuple[list[Any], list[Any]]:
+    """A shuffled tenth. Examples with the same text stay on one side, and the last of a class stays in training."""
+    groups: dict[object, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.texts[0] if by_passage else example.texts, []).append(index)
+    members = list(groups.values()) if len(groups) > 1 else [[index] for index in range(len(examples))]
+    classes = [label if isinstance(label := getattr(example, "label", None), str) else "" for example in examples]
+    left, wanted = Counter(classes), np.clip(round(len(examples) * HELD_OUT_SHARE), 2, MOST_HELD_OUT)
+    held: set[int] = set()
+    for group in (members[index] for index in rng.permutation(len(members))):
+        taken = Counter(classes[index] for index in group)
+        if len(held) < wanted and all(left[label] > count for label, count in taken.items()):
+            held.update(group)
+            left -= taken
+    DataError.require(
+        held, f"{examples[0].place} and on: there are too few examples to hold any out; add more, or give --valid"
+    )
+    return [x for index, x in enumerate(examples) if index not in held], [examples[index] for index in sorted(held)]
+
+
+def _defaults(job: FinetuningJob, optimizer: str | None) -> dict[str, Any]:
+    """Wider networks take smaller steps."""
+    config = job.model.network.config
+    lr = next(lr for width, lr in _RATES.items() if config.width <= width)
+    epochs = max(job.task.defaults["epochs"], min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / job.steps_per_epoch)))
+    return {
+        "batch_size": job.batch_size,
+        "epochs": epochs,
+        "optimizer": "adamw",
+        "lr": lr * (3 if optimizer == "muon" else 1),
+        "warmup": 0.1,
+        "cooldown": 1.0,
+        "weight_decay": 0.01,
+        "n_evaluations": 4,
+    }
+
+
+def _fingerprint(examples: Sequence[Example]) -> str:
+    checksum = hashlib.sha256()
+    for example in examples:
+        checksum.update(ascii(example).encode())
+    return checksum.hexdigest()
+
+
+def _conclude(counters: Counters, out: Path) -> None:
+    say(f"Best held out, at step {counters.best_step:,}: {describe_results(counters.best)}. The model is in {out}")
+    if counters.best.get("n_labels_predicted") == 1:
+        say(
+            "Warning: the model has collapsed, and gives every held-out example the same label. "
+            "Try another --lr, a larger --batch-size or more --epochs"
+        )

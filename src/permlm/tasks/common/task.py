@@ -1,0 +1,150 @@
+"""What a fine-tuning task has to say: how to read examples, encode them, score them and decode them."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from permlm.console import excerpt
+from permlm.data.decoding import TextFile, field_named
+from permlm.errors import DataError
+from permlm.model.heads import HeadConfig
+from permlm.runtime.batching import by_length, packed_batch
+from permlm.runtime.model import Model
+from permlm.runtime.windows import window_of
+from permlm.settings import DataOptions, FinetuneOptions
+from permlm.text.tokenizer import Packed
+from permlm.training.job import TrainingBatch
+
+Prediction = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    texts: tuple[str, ...]
+    place: str = field(default="an input", repr=False)  # file and line, for messages
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)  # the input's own columns
+
+    @property
+    def summary(self) -> str:
+        """What identifies it in a line of output."""
+        return " | ".join(self.texts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """One row of a training batch: the windows that are read for it, and whatever the task needs to remember."""
+
+    windows: list[Packed]
+
+    @property
+    def n_tokens(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+
+E = TypeVar("E", bound=Example)
+Row = TypeVar("Row", bound=Item)
+
+
+class Task(ABC, Generic[E, Row]):
+    metric: ClassVar[str]  # which picks the best checkpoint
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "epochs": 3, "seq_len": 512}
+    options: ClassVar[tuple[str, ...]] = ()  # the fields of FinetuneOptions that not every task takes, and it does
+    shares_passages: ClassVar[bool] = False  # then examples with the same first text are held out together
+
+    def __init__(self, model: Model) -> None:
+        assert model.head is not None
+        self.model, self.tokenizer = model, model.tokenizer
+        self.labels, self.settings = model.head.config.labels, model.head.config.settings
+        self.seq_len: int = self.settings.get("seq_len", min(window_of(model), self.defaults["seq_len"]))
+
+    @classmethod
+    @abstractmethod
+    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[E]:
+        """Labelled examples. With the `head` of a model, their labels must be ones that it knows."""
+
+    @classmethod
+    @abstractmethod
+    def new_head(cls, examples: Sequence[E], model: Model, options: FinetuneOptions) -> HeadConfig: ...
+
+    @abstractmethod
+    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[E]:
+        """Examples to predict, which need no labels."""
+
+    @abstractmethod
+    def example(self, value: Any) -> E:
+        """An example to predict, from a Python value."""
+
+    @abstractmethod
+    def encode(self, example: E) -> list[Row]: ...
+
+    @abstractmethod
+    def answers(self, items: Sequence[Row]) -> tuple[dict[str, Tensor], int]:
+        """The tensors that `loss` and `outputs` need, and the number of terms in the loss."""
+
+    @abstractmethod
+    def loss(self, batch: TrainingBatch) -> Tensor:
+        """Summed over the batch."""
+
+    @abstractmethod
+    def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
+        """What `decode` needs, for each item."""
+
+    @abstractmethod
+    def decode(self, example: E, items: Sequence[Row], outputs: Sequence[Any]) -> Prediction: ...
+
+    @abstractmethod
+    def metrics(self, examples: Sequence[E], predictions: Sequence[Prediction]) -> dict[str, float]: ...
+
+    def tune(self, examples: Sequence[E], predictions: list[Prediction]) -> dict[str, float]:
+        """Settings chosen on held-out data. It may revise the predictions to match."""
+        return {}
+
+    def training_items(self, examples: Sequence[E]) -> list[Row]:
+        return [item for example in examples for item in self.encode(example)]
+
+    def announce_cuts(self) -> None:
+        """Say how much text `encode` has left out since the last call."""
+
+    def make_batch(self, items: Sequence[Row]) -> TrainingBatch:
+        batch = packed_batch([window for item in items for window in item.windows])
+        return TrainingBatch(batch, *self.answers(items), n_tokens=sum(item.n_tokens for item in items))
+
+    def predict(self, examples: Sequence[E]) -> list[Prediction]:
+        encoded = [self.encode(example) for example in examples]
+        items = [item for group in encoded for item in group]
+        outputs: list[Any] = [None] * len(items)
+        with self.model.evaluating():
+            for chosen in by_length([item.n_tokens for item in items]):
+                batch = self.model.send(self.make_batch([items[index] for index in chosen]))
+                for index, output in zip(chosen, self.outputs(batch), strict=True):
+                    outputs[index] = output
+        remaining = iter(outputs)
+        return [
+            self.decode(example, group, [next(remaining) for _ in group])
+            for example, group in zip(examples, encoded, strict=True)
+        ]
+
+
+def pick(record: Any, place: str, kind: Any, *names: str, optional: bool = False) -> Any:
+    """The first of the fields `names` that a JSON object has, which must be of the type `kind`."""
+    if not isinstance(record, Mapping):
+        raise DataError(f"{place}: expected an object with the field '{names[0]}'")
+    for name in names:
+        if (key := field_named(dict(record), name)) is not None and record[key] is not None:
+            if not isinstance(record[key], kind):
+                raise DataError(f"{place}: the field '{key}' cannot be a {type(record[key]).__name__}")
+            return record[key]
+    if not optional:
+        raise DataError(f"{place}: the field '{names[0]}' is missing")
+
+
+def pick_offset(record: Any, place: str, *names: str) -> int:
+    """As `pick`, for a whole number that may have been written 4.0 or "4"."""
+    value = pick(record, place, int | float | str, *names)
+    if not re.fullmatch(r"-?\d{1,12}(\.0*)?", str(value).strip()):
+        raise DataError(f"{place}: the field '{names[0]}' must be a whole number, not {excerpt(value)}")
+    return int(float(value))

@@ -1,0 +1,124 @@
+"""One update: accumulation over micro-batches and processes, with each row's memory carried along."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from permlm.errors import SettingsError, TrainingError
+from permlm.model.memory import Memory
+from permlm.runtime.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
+from permlm.runtime.determinism import seed_generators
+from permlm.training.job import Job, TrainingBatch
+from permlm.training.optimizer import Optimizer
+from permlm.training.plan import Plan
+from permlm.training.world import World
+
+# Tokens × width × layers in a default micro-batch: on a CPU two rows of 512 at `base` size, about 2 GB.
+_MICRO_BATCH_STATES = {"cpu": 10_000_000, "mps": 20_000_000, "cuda": 80_000_000}
+
+
+class Update(NamedTuple):
+    loss: float
+    n_tokens: int
+
+
+class Updater:
+    def __init__(self, job: Job, plan: Plan, world: World) -> None:
+        SettingsError.require(
+            plan.batch_size >= world.size, f"--batch-size {plan.batch_size} is too few rows for {world.size} processes"
+        )
+        self.job, self.plan, self.world = job, plan, world
+        network = job.model.network
+        self.device, self.rows = network.device, world.share(plan.batch_size)
+        self.optimizer = Optimizer(job.model, plan)
+        self.memory = Memory.empty(network.config, len(self.rows), job.mem_len, self.device) if job.mem_len else None
+        self.module: torch.nn.Module = job
+        if world.size > 1:
+            # Looking for unused weights also keeps the buckets, and so the order of sums, the same after a resume.
+            self.module = DistributedDataParallel(job, find_unused_parameters=True)
+        # A CPU has no idle cores to work ahead with.
+        self.prefetcher = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[list[tuple[range, TrainingBatch]]]] = {}
+        if self.device.type == "cpu":
+            keep_freed_memory(FOR_TRAINING)
+
+    def update(self, step: int, rate_factor: float) -> Update:
+        """Take the update that follows `step` finished ones."""
+        batches = self._take_batches(step)
+        weight, n_tokens = self.world.sum(sum(x.weight for _, x in batches), sum(x.n_tokens for _, x in batches))
+        seed = np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]
+        seed_generators(int(seed), self.device)
+        total, memories = torch.zeros((), device=self.device), []
+        for rows, batch in batches:
+            waits = isinstance(self.module, DistributedDataParallel) and rows is not batches[-1][0]
+            with self.module.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                with self.job.model.autocast():
+                    loss, memory = self.module(self.job.model.send(batch), self._memory_of(rows))
+                # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
+                self.optimizer.backward(loss * (self.world.size / max(weight, 1)))
+            total += loss.detach()
+            memories += [] if memory is None else [memory]
+        # The one place where a step waits for its device: a bad update has to be stopped before it is made.
+        own_total, norm = torch.stack([total, self.optimizer.clip()]).tolist()
+        mean = self.world.sum(own_total)[0] / max(weight, 1)
+        if not (math.isfinite(mean) and self.optimizer.step(rate_factor, math.isfinite(norm))):
+            raise TrainingError(
+                f"the {'gradient' if math.isfinite(mean) else 'loss'} is not finite at step {step + 1}, so the run "
+                "stopped before that update and its checkpoints are untouched. Try a lower --lr, or --precision fp32"
+            )
+        self.memory = Memory.joined(memories) if memories else None
+        return Update(mean, int(n_tokens))
+
+    def _take_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:
+        if self.prefetcher is None:
+            return self._make_batches(step)
+        ready = self._ahead.pop(step, None) or self.prefetcher.submit(self._make_batches, step)
+        self._ahead = {step + 1: self.prefetcher.submit(self._make_batches, step + 1)}
+        return ready.result()
+
+    def _make_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:
+        config = self.job.model.network.config
+        row_states = self.job.row_tokens(step) * config.width * config.n_layers
+        size = self.plan.micro_batch or max(1, _MICRO_BATCH_STATES[self.device.type] // row_states)
+        parts = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
+        return [(rows, self.job.make_batch(step, rows)) for rows in parts]
+
+    def _memory_of(self, rows: range) -> Memory | None:
+        if self.memory is None:
+            return None
+        own = slice(rows.start - self.rows.start, rows.stop - self.rows.start)
+        return Memory(self.memory.states[:, own], self.memory.real[own])
+
+    def state(self) -> dict[str, Tensor]:
+        """Everything that a checkpoint holds. Memory is stored by global row, to suit any number of processes."""
+        release_freed_memory()  # saving needs room of its own
+        tensors = {f"weights/{name}": weight for name, weight in self.job.model.weights().items()}
+        tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.state().items()}
+        if self.memory is not None:
+            parts = self.world.collect(Memory(self.memory.states.cpu(), self.memory.real.cpu()))
+            if parts:
+                memory = Memory.joined(parts)
+                tensors |= {"memory/states": memory.states, "memory/real": memory.real}
+        return tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for name, weight in self.job.model.weights().items():
+            weight.copy_(tensors[f"weights/{name}"])
+        prefix = "optimizer/"
+        self.optimizer.restore({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+        if self.memory is not None:
+            own = slice(self.rows.start, self.rows.stop)
+            states, real = tensors["memory/states"][:, own], tensors["memory/real"][own]
+            self.memory = Memory(states.to(self.device, copy=True), real.to(self.device, copy=True))
+
+    def close(self) -> None:
+        if self.device.type == "cpu":
+            keep_freed_memory(FOR_INFERENCE)
+        if self.prefetcher:
+            self.prefetcher.shutdown()
