@@ -7,9 +7,11 @@ import inspect
 import json
 import re
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
+import released
 import torch
 from helpers import close, json_rows
 
@@ -110,3 +112,25 @@ def test_version_1_models_runs_and_stores_open_whole(tmp_path, monkeypatch):
     permlm.finetune("model", "labels.csv", "classify", "classifier", steps=2)
     for name in ("run", "classifier"):
         assert [row["step"] for row in json_rows(Path(name, "metrics.jsonl").read_text())] == [1, 2]
+
+
+def assert_alike(ours, theirs, place=""):
+    if isinstance(theirs, dict | list):
+        keys = list(theirs) if isinstance(theirs, dict) else range(len(theirs))
+        assert len(ours) == len(theirs), place
+        for key in keys:
+            assert_alike(ours[key], theirs[key], f"{place}/{key}")
+    else:
+        assert ours == (pytest.approx(theirs, abs=2e-4) if isinstance(theirs, float) else theirs), place
+
+
+@pytest.mark.parametrize("kernel", ["tiled"], indirect=True)  # the compiled attention draws other dropout masks
+def test_the_first_releases_program_resumes_every_kind_of_run_and_gets_its_answers(
+    tmp_path, monkeypatch, capsys, kernel
+):
+    with tarfile.open(TESTS / "stored" / "v1-runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert_alike(released.answers(), json.loads(Path("answers.json").read_text()))
+    assert capsys.readouterr().err.count("from step 2") == 22
+    assert [permlm.load(family).network.config.family for family in released.FAMILIES] == released.FAMILIES
