@@ -21,9 +21,9 @@ from permlm import Batch, Memory
 from permlm.kernels import apply_kernels
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.native import library
-from permlm.model.attention import AttentionLayout
 from permlm.model.cache import KeyValues
-from permlm.model.layer import ACTIVATIONS
+from permlm.model.layout import AttentionLayout
+from permlm.model.parts import ACTIVATIONS
 from permlm.model.ranks import HIDDEN, TokenIndex
 
 NATIVE = pytest.mark.usefixtures("compiled_kernels")
@@ -91,7 +91,7 @@ def test_linear_refuses_shapes_that_do_not_fit():
 
 
 @NATIVE
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 21), (20, 21), (130, 21), (130, 1024)])
 def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, rows, width):
     sizes = torch.linspace(1, 0.5, rows)[:, None]

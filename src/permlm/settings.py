@@ -17,6 +17,7 @@ from permlm.plugins import OBJECTIVES, TASKS, names_in
 
 MAX_SEQ_LEN = 8192
 MAX_BATCH_SIZE = 2**16
+MAX_RANK = 1024
 
 Size = Literal["tiny", "small", "base", "large"]
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "seq_len": (4, MAX_SEQ_LEN),
     "mem_len": (0, MAX_SEQ_LEN),
     "reuse_len": (0, MAX_SEQ_LEN),
+    "lora": (1, MAX_RANK),
     "dropout": (0, 0.99),
     "lr": (1e-30, 1e30),
     "warmup": (0, 1),
@@ -219,6 +221,12 @@ DURATIONS = ("steps", "epochs", "minutes")
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdapterOptions(Options):
+    lora: int | None = None
+    """Freeze the weights, and train and store low-rank adapters of this rank. 16 is usual."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecipeOptions(TrainingOptions, PrepareOptions):
     valid: list[str] | None = None
     """Held-out text. Default: hold out some documents of the corpus."""
@@ -243,7 +251,7 @@ class RecipeOptions(TrainingOptions, PrepareOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainOptions(RecipeOptions):
+class PretrainOptions(RecipeOptions, AdapterOptions):
     init: str | None = None
     """Continue this MODEL, with its architecture and tokenizer."""
     add_tokens: list[str] | None = None
@@ -267,7 +275,7 @@ class EvaluateOptions(DataOptions, CorpusOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneOptions(TrainingOptions, DataOptions, VocabularyOptions):
+class FinetuneOptions(TrainingOptions, AdapterOptions, DataOptions, VocabularyOptions):
     valid: str | None = None
     """Held-out data, which picks the best checkpoint. Default: a shuffled tenth of DATA."""
     size: Size | None = None

@@ -1,7 +1,8 @@
 """Our model folder.
 
 permlm.json             version, network, pretraining, task head, and the run's settings and results
-model.safetensors       float32 weights
+model.safetensors       float32 weights; or
+adapter.safetensors     only those that were trained over a base, which permlm.json names
 permlm_tokenizer.json   with spiece.model or tokenizer.json
 README.md               a model card
 """
@@ -13,6 +14,7 @@ from typing import Any
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.model.adapters import is_adapter, merged
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
@@ -23,6 +25,7 @@ from permlm.text.vocabulary import read_tokenizer
 
 MODEL_FILE = "permlm.json"
 WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter.safetensors"
 FORMAT_VERSION = 2
 
 
@@ -32,6 +35,7 @@ def describe(model: Model) -> dict[str, Any]:
         "network": asdict(model.network.config),
         "pretraining": asdict(model.pretraining),
         "head": None if model.head is None else asdict(model.head.config),
+        "base": None if model.base is None else asdict(model.base),
         "card": model.card,
     }
 
@@ -64,14 +68,20 @@ def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
 def write_model(model: Model, folder: Path) -> None:
     """Each file is replaced whole, and the one that makes the folder a model comes last."""
     model.tokenizer.save(folder)
-    write_tensors(folder / WEIGHTS_FILE, model.weights())
+    if model.base is None:
+        write_tensors(folder / WEIGHTS_FILE, merged(model.weights()))
+    else:
+        write_tensors(folder / ADAPTER_FILE, model.trained_weights())
     with staged(folder / "README.md") as draft:
         draft.write_text(_model_card(model), encoding="utf-8")
     write_json(folder / MODEL_FILE, describe(model))
 
 
-def read_model(folder: Path) -> Model:
-    description = read_versioned(folder / MODEL_FILE, FORMAT_VERSION)
+def read_description(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / MODEL_FILE, FORMAT_VERSION)
+
+
+def read_model(folder: Path, description: dict[str, Any]) -> Model:
     tokenizer = read_tokenizer(folder)
     with fields_of(folder / MODEL_FILE):
         model = described(description, tokenizer)
@@ -85,14 +95,14 @@ def read_model(folder: Path) -> Model:
 
 def _model_card(model: Model) -> str:
     config = model.network.config
-    n_weights = sum(weight.numel() for weight in model.weights().values())
+    n_weights = sum(weight.numel() for name, weight in model.weights().items() if not is_adapter(name))
     lines = [
         "# A permlm model",
         "",
         f"{config.n_layers} layers of width {config.width}, {config.positions} positions, "
         f"{config.vocab_size:,} tokens, {n_weights:,} weights. Load it with `permlm.load(FOLDER)`.",
     ]
-    for title, entries in model.card.items():
+    for title, entries in (({"base": asdict(model.base)} if model.base else {}) | model.card).items():
         # An indented block, in which a user's file names and labels stay plain text.
         lines += ["", f"## {title.capitalize()}", "", *(f"    {key} = {value!r}" for key, value in entries.items())]
     return "\n".join(lines) + "\n"

@@ -14,6 +14,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from permlm.console import say
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
+from permlm.formats.families.family import Family
 from permlm.formats.files import Folder
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model
@@ -28,20 +29,38 @@ from permlm.text.tokenizer import XLNET_SPECIALS, Tokenizer
 _NEVER = -1e4  # the score of a piece that must not be chosen
 
 
-def read_foreign_tokenizer(files: Folder, model_type: str) -> Tokenizer:
+def read_foreign_tokenizer(files: Folder, family: Family, config: dict[str, Any]) -> Tokenizer:
     settings_path = files.find("tokenizer_config.json")
     settings = read_json(settings_path) if settings_path else {}
-    if model_type == "xlnet" or "permlm_rules" in settings:
+    if family.model_type == "xlnet" or "permlm_rules" in settings:
         path = files.first("spiece.model", "tokenizer.json")
         if path is None:
             return NoTokenizer(files)
         if path.name == "spiece.model" or is_xlnet_json(path):
             return read_xlnet_tokenizer(path, settings)
     path = files.need("tokenizer.json", "vocab.txt", "vocab.json")
-    if path.name == "tokenizer.json":
-        return JsonTokenizer(read_bytes(path), path)
+    definition = read_bytes(path) if path.name == "tokenizer.json" else _from_vocabulary(files, path, settings)
+    if not family.architecture.get("causal"):
+        return JsonTokenizer(definition, path)
+    plain = JsonTokenizer(definition, path)
+
+    def named(role: str) -> str | None:
+        """By the tokenizer's settings, or else by the model's."""
+        name, token = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
+        name, token = (
+            name.get("content") if isinstance(name, dict) else name,
+            token[0] if isinstance(token, list) else token,
+        )
+        return name or (plain.piece(token) if isinstance(token, int) and 0 <= token < plain.vocab_size else None)
+
+    end = named("eos") or "<|endoftext|>"
+    return JsonTokenizer(definition, path, (named("bos") or end, end))
+
+
+def _from_vocabulary(files: Folder, path: Path, settings: dict[str, Any]) -> bytes:
+    """Older folders have no tokenizer.json."""
     merges = files.need("merges.txt") if path.name == "vocab.json" else None
-    try:  # older folders have only the vocabulary
+    try:
         if merges:
             built = tokenizers.ByteLevelBPETokenizer(str(path), str(merges), trim_offsets=True)
         else:
@@ -49,7 +68,7 @@ def read_foreign_tokenizer(files: Folder, model_type: str) -> Tokenizer:
             built = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lower, strip_accents=strip_accents)
     except Exception as error:  # the library raises nothing more specific
         raise FormatError(f"{path} is not a valid vocabulary: {error}") from error
-    return JsonTokenizer(built.to_str().encode(), path)
+    return built.to_str().encode()
 
 
 def is_xlnet_json(path: Path) -> bool:
@@ -96,7 +115,10 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
         "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
         "padding_side": "left" if FAMILIES[config.family].pads_left and special.layout == "xlnet" else "right",
     }
-    settings |= {f"{role}_token": name(getattr(special, role)) for role in ("cls", "sep", "pad", "mask")}
+    roles = {"bos": special.cls, "eos": special.sep, "pad": special.pad}
+    if special.layout != "decoder":
+        roles = {role: getattr(special, role) for role in ("cls", "sep", "pad", "mask")}
+    settings |= {f"{role}_token": name(token) for role, token in roles.items()}
     settings |= {} if special.unknown is None else {"unk_token": name(special.unknown)}
     settings |= {"model_max_length": config.position_limit} if config.position_limit else {}
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -109,13 +131,13 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     if model.head is not None and tokenizer.spaces == "pieces":
         _keep_units_apart(backend, model.head.config)
     cls, sep = name(special.cls), name(special.sep)
-    single, pair = {
+    templates = {
         "xlnet": (f"$A:0 {sep}:0 {cls}:2", f"$A:0 {sep}:0 $B:1 {sep}:1 {cls}:2"),
         "bert": (f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1"),
         "roberta": (f"{cls} $A {sep}", f"{cls} $A {sep} {sep} $B {sep}"),
-    }[special.layout]
-    if backend.post_processor is None or special.layout == "xlnet":
-        named = [(cls, special.cls), (sep, special.sep)]
+    }
+    if special.layout in templates and (backend.post_processor is None or special.layout == "xlnet"):
+        (single, pair), named = templates[special.layout], [(cls, special.cls), (sep, special.sep)]
         backend.post_processor = tokenizers.processors.TemplateProcessing(single, pair, named)
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)

@@ -21,7 +21,9 @@ from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of, read_json, write_json
 from permlm.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1  # of what we add to config.json, under "permlm"
+FORMAT_VERSION = 2  # of what we add to config.json, under "permlm". Version 1 has no conversion
+EXTRAS_FILE = "permlm.safetensors"  # the weights that a conversion added
+_CONVERSION = ("query_start", "placeholders", "right_gate")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -44,34 +46,38 @@ def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
 
 
 def read_transformers_tokenizer(files: Folder) -> Tokenizer:
-    return read_foreign_tokenizer(files, _read_settings(files)[2].model_type)
+    _, settings, family = _read_settings(files)
+    return read_foreign_tokenizer(files, family, settings)
 
 
 def read_transformers(files: Folder) -> Model:
     path, settings, family = _read_settings(files)
-    tokenizer = read_foreign_tokenizer(files, family.model_type)
+    tokenizer = read_foreign_tokenizer(files, family, settings)
     with fields_of(path):
         family.read_config(settings, tokenizer, lm_head=False)  # refused before the weights are fetched
-    source, tensors = _read_weights(files, family)
-    with fields_of(path):
-        architecture = (settings.get("architectures") or [""])[0]
-        stored = any(name.startswith(tuple(family.lm_names.values())) for name in tensors)
-        config = family.read_config(settings, tokenizer, lm_head=stored or architecture == family.lm_class)
-        ours = settings.get("permlm", {})
+        architecture, ours = (settings.get("architectures") or [""])[0], settings.get("permlm", {})
         NewerFormatError.require(
             ours.get("format_version", 1) <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm"
         )
+    source, tensors = _read_weights(files, family, architecture)
+    with fields_of(path):
+        config = family.read_config(settings, tokenizer, family.has_lm_head(tensors) or architecture == family.lm_class)
         config = replace(config, tied_biases=bool(ours.get("tied_biases")) and _biases_agree(tensors))
         pretraining = Pretraining(**ours["pretraining"]) if ours else family.pretraining(config, settings)
-        head = _read_head(family, architecture, settings, tensors)
+        head, conversion = _read_head(family, architecture, settings, tensors), ours.get("conversion", {})
+        if ours.get("has_extras") and not files.find(EXTRAS_FILE):  # transformers has saved it again
+            conversion, pretraining = {}, family.pretraining(config, settings)
+        elif ours.get("has_extras"):
+            tensors |= read_tensors(files.need(EXTRAS_FILE))
+        config = replace(config, **{name: conversion[name] for name in _CONVERSION if name in conversion})
     model, weights = skeleton(config, tokenizer, pretraining, head), {}
     for name, expected in model.weights().items():
-        theirs = family.their_name(name, head)
-        FormatError.require(theirs in tensors, f"{source} lacks the tensor {theirs}")
+        theirs = family.their_name(name, head) or name
+        FormatError.require(theirs in tensors, f"{source} lacks the tensor {re.sub(r'#[0-9]', '', theirs)}")
         shape = family.their_shape(name, tuple(expected.shape), config)
         weights[name] = family.to_ours(name, check_tensor(tensors.pop(theirs), shape, theirs, source))
     for name, tensor in tensors.items():
-        layer = re.search(r"\.layer\.(\d+)\.", name)
+        layer = re.search(r"\.(?:layers?|h)\.(\d+)\.", name)
         FormatError.require(
             not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says"
         )
@@ -82,7 +88,8 @@ def read_transformers(files: Folder) -> Model:
     return fill_weights(model, weights, source)
 
 
-def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor]]:
+def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Path, dict[str, Tensor]]:
+    """Under the names that `Family.their_name` gives."""
     path = files.need(*WEIGHT_FILES)
     shards = [path]
     if path.suffix == ".json":
@@ -92,18 +99,16 @@ def _read_weights(files: Folder, family: Family) -> tuple[Path, dict[str, Tensor
             FormatError.require(all(Path(name).name == name for name in names), "it names a file outside its folder")
         shards = [files.need(name) for name in names]
     found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
-    bare = not any(name.startswith(f"{family.body}.{family.body_names['embeddings.tokens']}") for name in found)
-    bare = bare and any(name.startswith(family.body_names["embeddings.tokens"]) for name in found)
+    body, embedding = family.body_of(architecture) + ".", family.body_names["embeddings.tokens"]
+    if not any(name.startswith(body + embedding) for name in found) and any(
+        name.startswith(embedding) for name in found
+    ):
+        body = ""  # a bare encoder
     tensors: dict[str, Tensor] = {}
     for name, tensor in found.items():
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        if name.startswith("qa_outputs.") and len(tensor) == 2:
-            tensors |= {
-                name.replace(".", ".start."): tensor[:1].clone(),
-                name.replace(".", ".end."): tensor[1:].clone(),
-            }
-        tensors[f"{family.body}.{name}" if bare else name] = tensor
-    return path, tensors
+        tensors[f"{family.body}.{name.removeprefix(body)}" if name.startswith(body) else name] = tensor
+    return path, family.split(tensors, architecture)
 
 
 def _biases_agree(tensors: dict[str, Tensor]) -> bool:
@@ -125,7 +130,9 @@ def _read_head(
     task, labels = _TASKS[kind], [str(names[str(n)]) for n in range(len(names))] if kind in _LABELLED else []
     if kind == "sequence" and len(labels) == 1:
         task, labels = "regress", []
-    style: dict[str, Any] = dict(family.read_head_style(settings), end_given_start="qa_outputs.weight" not in tensors)
+    style: dict[str, Any] = dict(
+        family.read_head_style(settings), end_given_start=f"{family.span_output}#0.weight" not in tensors
+    )
     ours = settings.get("permlm", {}).get("head") or {}
     if ours.get("kind") == kind and bool(ours["labels"]) == bool(labels):
         task = ours["task"]
@@ -136,11 +143,11 @@ def write_transformers(model: Model, folder: Path) -> None:
     config, head = model.network.config, None if model.head is None else model.head.config
     family = FAMILIES[config.family]
     try:
-        fits = config.n_heads * config.head_width == config.width
+        settings = family.write_config(config, head)
+        fits = config.n_heads * config.head_width == config.width or "head_dim" in settings
         UnsupportedError.require(
             fits, f"it needs heads × head width ({config.n_heads} × {config.head_width}) = width ({config.width})"
         )
-        settings = family.write_config(config, head)
     except UnsupportedError as error:
         raise UnsupportedError(f"transformers cannot hold this model: {error}. --format onnx can") from error
 
@@ -158,16 +165,25 @@ def write_transformers(model: Model, folder: Path) -> None:
     weights = {name: weight.detach().cpu() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
     if head and (head.scale, head.offset) != (1, 0):
         weights["task.output.weight"] = weights["task.output.weight"] * head.scale
-        weights["task.output.bias"] = weights["task.output.bias"] * head.scale + head.offset
+        if head.output_bias:
+            weights["task.output.bias"] = weights["task.output.bias"] * head.scale + head.offset
+    names = {name: family.their_name(name, head) for name in weights}
+    tensors = {theirs: family.to_theirs(name, weights[name], config) for name, theirs in names.items() if theirs}
     tensors = {
-        family.their_name(name, head): family.to_theirs(name, weight, config) for name, weight in weights.items()
+        re.sub(rf"^{family.body}\.", f"{family.body_of(architecture)}.", name): x.clone()
+        if name.endswith("_bias")
+        else x
+        for name, x in family.join(tensors).items()
     }
-    tensors = {name: tensor.clone() if name.endswith("_bias") else tensor for name, tensor in tensors.items()}
-    for part in ("weight", "bias") if "qa_outputs.start.weight" in tensors else ():
-        tensors[f"qa_outputs.{part}"] = torch.cat([tensors.pop(f"qa_outputs.{end}.{part}") for end in ("start", "end")])
+    if extras := {name: weights[name] for name, theirs in names.items() if not theirs}:
+        write_tensors(folder / EXTRAS_FILE, extras)
+    settings["permlm"] |= {
+        "conversion": {name: getattr(config, name) for name in _CONVERSION},
+        "has_extras": bool(extras),
+    }
     family.write_extras(model, settings, tensors)
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", settings)
     write_foreign_tokenizer(model, folder)
-    if not model.objective.sees_right and head is None:
+    if not model.objective.sees_right and head is None and not config.causal:
         say("transformers has no left-to-right head for this network: use the export as an encoder")

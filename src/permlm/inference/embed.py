@@ -72,7 +72,8 @@ def _pieces(model: Model, rows: Sequence[list[int]], with_cls: bool) -> Iterator
 
     def piece(text: int, states: Tensor, window: Packed, start: int, stop: int) -> _Piece:
         own = slice(window.starts[0] + start, window.starts[0] + stop)
-        return _Piece(text, states[: len(window.ids)].float().cpu(), own, window.cls if window.cls >= 0 else None)
+        cls = len(window.ids) - 1 if model.network.config.causal else window.cls  # only a decoder's last token sees all
+        return _Piece(text, states[: len(window.ids)].float().cpu(), own, cls if cls >= 0 else None)
 
     short = [text for text, ids in enumerate(rows) if len(ids) <= room]
     for chosen in by_length([len(rows[text]) + 2 for text in short]):

@@ -121,7 +121,8 @@ class Generator:
     def _write(self, rows: list[_Row]) -> Iterator[None]:
         """Yields after each token."""
         model, special = self.model, self.model.tokenizer.special
-        ends = set() if model.pretraining.text_end is None or self.suffix else {special.line_end, special.document_end}
+        knows_ends = model.pretraining.text_end is not None or model.network.config.causal
+        ends = {special.line_end, special.document_end} if knows_ends and not self.suffix else set()
         text_V = model.ordinary_tokens()
         text_or_end_V = text_V.clone()
         text_or_end_V[list(ends)] = True

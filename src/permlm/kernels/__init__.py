@@ -9,6 +9,7 @@ from torch import nn
 from permlm.kernels import attention
 from permlm.kernels.cpu import distance_keys, dropout, linear, vocabulary
 from permlm.kernels.overrides import Kernel, override, restore
+from permlm.model.adapters import AdaptedLinear
 from permlm.model.attention import Attention
 from permlm.model.heads import SpanHead
 from permlm.model.layer import Layer
@@ -17,6 +18,7 @@ from permlm.model.vocabulary import VocabularyHead
 
 KERNELS: dict[type[nn.Module], dict[str, Kernel]] = {
     nn.Linear: {"forward": linear.forward},
+    AdaptedLinear: {"forward": linear.adapted},
     nn.Dropout: {"forward": dropout.forward},
     Attention: {"attend": attention.attend},
     Layer: {"activations": linear.activations, "add_and_norm": linear.add_and_norm},

@@ -8,8 +8,9 @@ from permlm.kernels.cpu.tiled import attend_tiled
 from permlm.kernels.cuda.fused import attend_fused
 from permlm.kernels.operands import once_per_layout, terms_of
 from permlm.kernels.overrides import is_untouched
-from permlm.model.attention import Attention, AttentionLayout
+from permlm.model.attention import Attention
 from permlm.model.cache import KeyValues
+from permlm.model.layout import AttentionLayout
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -24,15 +25,20 @@ def attend(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attenti
 
 
 def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    if self.right_gate is not None or _is_windowed(layout):
+        return tiled(self, query_BNQH, seen, layout)
     return _finished(native.attend(_operands(self, query_BNQH, seen), layout, _rate(self)), layout)
 
 
 def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
+    if self.right_gate is not None:
+        return fused(self, query_BNQH, seen, layout)
     return _finished(attend_tiled(terms_of(self, query_BNQH, seen, layout), layout, _rate(self)), layout)
 
 
 def fused(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
-    return _finished(attend_fused(terms_of(self, query_BNQH, seen, layout), layout, _rate(self)), layout)
+    terms = terms_of(self, query_BNQH, seen, layout)
+    return _finished(attend_fused(terms, layout, _rate(self), self.right_gate), layout)
 
 
 def _rate(attention: Attention) -> float:
@@ -55,8 +61,19 @@ def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:
 
 
 @once_per_layout
+def _is_windowed(layout: AttentionLayout) -> bool:
+    """Whether a local window may hide anything. Only a CPU can tell without waiting that it does not."""
+    if layout.window is None or not layout.keys.positions.is_cpu or torch.compiler.is_compiling():
+        return layout.window is not None
+    lowest, highest = torch.cat([layout.queries.positions, layout.keys.positions], 1).aminmax()
+    return bool(highest - lowest > layout.window)
+
+
+@once_per_layout
 def _sees_any(layout: AttentionLayout) -> Tensor | None:
     """None if all queries do, which only a CPU can tell without waiting."""
     sees_any_BQ = layout.keys.ranks.amin(1, keepdim=True) <= layout.queries.ranks
+    if _is_windowed(layout):
+        sees_any_BQ = layout.visible()[:, 0].any(2)
     all_do = sees_any_BQ.is_cpu and not torch.compiler.is_compiling() and sees_any_BQ.all()
     return None if all_do else sees_any_BQ[..., None, None]

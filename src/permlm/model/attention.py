@@ -3,26 +3,16 @@
 score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from permlm.model.cache import KeyValues
 from permlm.model.config import NetworkConfig
-from permlm.model.positions import distances, sinusoid_index
-from permlm.model.ranks import TokenIndex, visible
-
-
-@dataclass(frozen=True, eq=False)
-class AttentionLayout:
-    """Who asks and who can answer. All layers share it."""
-
-    queries: TokenIndex
-    keys: TokenIndex
-    max_distance: int
-    n_content: int  # so many queries are the content stream's, and the rest the query stream's
-    need_weights: bool = False
+from permlm.model.layout import AttentionLayout
+from permlm.model.parts import make_norm
+from permlm.model.positions import sinusoid_index
+from permlm.model.ranks import distances
+from permlm.model.rotary import rotate
 
 
 class QueryBiases(nn.Module):
@@ -39,10 +29,14 @@ class Attention(nn.Module):
     def __init__(self, config: NetworkConfig, shared_biases: QueryBiases | None) -> None:
         super().__init__()
         self.config, inner = config, config.n_heads * config.head_width
+        shared = (config.n_key_heads or config.n_heads) * config.head_width
         self.query = nn.Linear(config.width, inner, bias=config.attention_bias)
-        self.key = nn.Linear(config.width, inner, bias=config.attention_bias)
-        self.value = nn.Linear(config.width, inner, bias=config.attention_bias)
-        self.output = nn.Linear(inner, config.width, bias=config.attention_bias)
+        self.key = nn.Linear(config.width, shared, bias=config.attention_bias)
+        self.value = nn.Linear(config.width, shared, bias=config.attention_bias)
+        self.output = nn.Linear(inner, config.width, bias=config.attention_output_bias)
+        self.query_norm = make_norm(config, config.head_width, wanted=config.query_key_norm)
+        self.key_norm = make_norm(config, config.head_width, wanted=config.query_key_norm)
+        self.right_gate = nn.Parameter(torch.empty(config.n_heads)) if config.right_gate else None
         self.dropout = nn.Dropout(config.dropout)
         if config.relative:
             self.distance = nn.Linear(config.width, inner, bias=False)  # W_r
@@ -58,19 +52,25 @@ class Attention(nn.Module):
     def project(
         self, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout
     ) -> tuple[Tensor, KeyValues]:
-        seen = past.append_keys(*self.keys_and_values(content_BTD))
-        return self.heads(self.query(x_BQD)), seen
+        key_BNTH, value_BNTH = self.keys_and_values(content_BTD)
+        seen = past.append_keys(rotate(key_BNTH, layout.key_rotation), value_BNTH)
+        query_BNQH = rotate(self.query_norm(self.heads(self.query(x_BQD))), layout.query_rotation)
+        return query_BNQH, seen.for_heads(self.config.n_heads)
 
     def keys_and_values(self, content_BTD: Tensor) -> tuple[Tensor, Tensor]:
         """They come from the content stream alone: nothing ever attends to the query stream."""
-        return self.heads(self.key(content_BTD)), self.heads(self.value(content_BTD))
+        return self.key_norm(self.heads(self.key(content_BTD))), self.heads(self.value(content_BTD))
 
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.config.head_width)).transpose(-3, -2)
 
     def attend(self, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> tuple[Tensor, Tensor | None]:
         scores_BNQK = self.scores(query_BNQH, seen, layout) * self.config.head_width**-0.5
-        visible_B1QK = visible(layout.queries, layout.keys)[:, None]
+        if self.right_gate is not None:
+            scores_BNQK = (
+                scores_BNQK + self.right_gate[:, None, None] * (distances(layout.queries, layout.keys) < 0)[:, None]
+            )
+        visible_B1QK = layout.visible()
         weights_BNQK = scores_BNQK.masked_fill(~visible_B1QK, torch.finfo(scores_BNQK.dtype).min).softmax(-1)
         # A query with nothing to see has spread its weight over hidden keys, its own token among them.
         weights_BNQK = weights_BNQK * visible_B1QK

@@ -20,7 +20,8 @@ class Batch:
     Args:
         tokens: [B, T] ids.
         ranks: [B, T] numbers, of which only the order counts, so they may be fractions. A token sees those of no
-            higher rank, and a target's query those of lower rank. By default every token sees every other.
+            higher rank, and a target's query those of lower rank. By default every token sees every other,
+            or in a decoder such as GPT-2, those on its left.
         targets: [B, P] indices along T at which the query stream runs.
         positions: [B, T], in the text. By default 0, 1, 2, … from the first real token.
         segments: [B, T]. Without them, relative attention has no segment term.
@@ -54,8 +55,8 @@ class Batch:
         changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **changed)
 
-    def standardised(self) -> Self:
-        """The same batch in int64 and bool, with every tensor at its full shape."""
+    def standardised(self, causal: bool = False) -> Self:
+        """In int64 and bool, with every tensor at its full shape. `causal` ranks default to the positions."""
         if self.tokens.ndim != 2:
             raise SettingsError(f"Batch.tokens must have the shape [rows, tokens], not {[*self.tokens.shape]}")
         rows, length = self.tokens.shape
@@ -67,7 +68,8 @@ class Batch:
                 if not 0 < tensor.ndim <= len(shape) or any(size != full and size != 1 for size, full in sizes):
                     raise SettingsError(f"Batch.{name} has the shape {[*tensor.shape]}, and needs {[*shape]}")
                 changed[name] = convert(tensor, name).expand(shape)
-        return replace(self, **changed)
+        batch = replace(self, **changed)
+        return replace(batch, ranks=batch.text_positions()) if causal and batch.ranks is None else batch
 
     def text_positions(self) -> Tensor:
         if self.positions is not None:

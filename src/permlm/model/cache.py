@@ -27,6 +27,12 @@ class KeyValues:
             key_BNTH, value_BNTH = torch.cat([self.key, key_BNTH], 2), torch.cat([self.value, value_BNTH], 2)
         return KeyValues(self.distance_key, key_BNTH, value_BNTH)
 
+    def for_heads(self, n_heads: int) -> "KeyValues":
+        """With each key and value head repeated for the query heads that share it."""
+        if (n_sharing := n_heads // self.key.shape[1]) == 1:
+            return self
+        return KeyValues(self.distance_key, *(x.repeat_interleave(n_sharing, 1) for x in (self.key, self.value)))
+
 
 class LayerCache(KeyValues):
     """Keeps what is appended, in buffers of a fixed capacity."""
@@ -57,6 +63,10 @@ class Past:
     layers: Sequence[KeyValues]
     index: TokenIndex | None  # None if no token precedes
     max_distance: int  # distance keys run from this down to its negative
+    tokens: Tensor | None = None  # [B, K]: those that were fed
 
     def keys_with(self, content: TokenIndex) -> TokenIndex:
         return content if self.index is None else self.index.then(content)
+
+    def tokens_with(self, tokens_BT: Tensor) -> Tensor:
+        return tokens_BT if self.tokens is None else torch.cat([self.tokens, tokens_BT], 1)

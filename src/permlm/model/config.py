@@ -16,35 +16,60 @@ class NetworkConfig:
     n_heads: int
     head_width: int
     ff_width: int
-    activation: Literal["relu", "gelu", "gelu_tanh"] = "gelu_tanh"
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "gelu_tanh"
     norm_eps: float = 1e-12
     dropout: float = 0.0
     lm_head: bool = True
     family: str = "xlnet"  # says how the weights are named elsewhere; the mathematics never reads it
 
-    # Positions are distances in attention, or rows of a table that are added to the tokens.
-    positions: Literal["relative", "absolute"] = "relative"
+    # Positions are distances in attention, rows of a table that are added to the tokens, or turns of q and k.
+    positions: Literal["relative", "absolute", "rotary"] = "relative"
     clamp_len: int | None = None  # relative: longer distances count as this one
     tied_biases: bool = False  # relative: all layers share one u, v and s
     max_positions: int = 512  # any other: the most tokens that it can read
+    rotary_base: float = 10_000.0
+
+    # In these layers, from 0, a query sees no key that is more than `local_window` positions away.
+    local_layers: tuple[int, ...] = ()
+    local_window: int | None = None
+    local_rotary_base: float | None = None  # if it differs there
 
     # Attention asks whether two tokens share a segment, or each segment's embedding is added to its tokens.
     segments: Literal["relative", "absolute"] = "relative"
     n_segments: int = 3
 
-    # The query stream starts from a learned vector, or from the embedding of the token `mask_id`.
-    query_start: Literal["learned", "mask"] = "learned"
+    # The query stream starts from a learned vector, from the embedding of the token `mask_id`, or from the token
+    # on its left.
+    query_start: Literal["learned", "mask", "left"] = "learned"
     mask_id: int = 6
+    placeholders: bool = False  # a mask token stands in each gap that has known text after it
+    right_gate: bool = False  # each head learns a score for all keys on its query's right
+    causal: bool = False  # a batch without ranks is read from left to right, and not all at once
 
-    embedding_norm: bool = False
-    attention_bias: bool = False  # in the query, key, value and output projections
+    norm: Literal["layer", "rms"] = "layer"
+    norm_bias: bool = True
+    norm_first: bool = False  # each block normalises its input and not its sum, and one more norm ends the stack
+    embedding_norm: bool = False  # with `norm_first`, it also serves as the first attention's norm
+
+    n_key_heads: int | None = None  # if several query heads share each key and value head
+    attention_bias: bool = False  # in the query, key and value projections
+    attention_output_bias: bool = False
+    query_key_norm: bool = False  # of each head
+    gated: bool = False  # the feed-forward block multiplies its activations by a second projection
+    ff_bias: bool = True
     activation_dropout: bool = True  # inside the feed-forward block
     output_dropout: bool = True  # after the last layer
+
     head_transform: bool = False  # a linear layer, the activation and a norm before the vocabulary
+    head_transform_bias: bool = True
+    head_bias: bool = True
+    tied_output: bool = True  # the output matrix is the token embedding
 
     def __post_init__(self) -> None:
         sizes = ["vocab_size", "n_layers", "width", "n_heads", "head_width", "ff_width", "max_positions"]
-        for name in sizes if self.clamp_len is None else [*sizes, "clamp_len"]:
+        sizes += [name for name in ("clamp_len", "n_key_heads") if getattr(self, name) is not None]
+        object.__setattr__(self, "local_layers", tuple(self.local_layers))  # JSON has only lists
+        for name in sizes:
             value = getattr(self, name)
             is_size = type(value) is int and 0 < value < 2**31
             SettingsError.require(is_size, f"{name} must be a positive whole number, not {value!r}")
@@ -60,6 +85,13 @@ class NetworkConfig:
         SettingsError.require(
             self.relative == (self.segments == "relative"), "relative segments and positions go together"
         )
+        if self.positions == "rotary":
+            SettingsError.require(self.head_width % 2 == 0, "rotary positions need an even head width")
+            bases = [self.rotary_base, self.local_rotary_base or 1]
+            SettingsError.require(all(base > 0 for base in bases), "the rotary base must be above 0")
+        SettingsError.require(self.n_heads % (self.n_key_heads or 1) == 0, "n_key_heads must divide n_heads")
+        has_window = type(self.local_window) is int and self.local_window >= 0
+        SettingsError.require(has_window or not self.local_layers, "local layers need a local_window of 0 or more")
         if self.query_start == "mask":
             SettingsError.require(
                 0 <= self.mask_id < self.vocab_size, f"mask_id {self.mask_id} is outside the vocabulary"

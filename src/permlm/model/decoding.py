@@ -25,6 +25,13 @@ class DecodeState:
     ranks: Sequence[int]
     targets: Sequence[int]  # the positions to fill, in order; as many in every row
 
+    def with_placeholders(self, mask_id: int) -> "DecodeState":
+        """A mask token in every gap before the last known token. It stays when the gap is filled."""
+        known = set(self.positions)
+        gaps = [position for position in range(max(known, default=0)) if position not in known]
+        tokens, ranks = [*self.tokens, *[mask_id] * len(gaps)], [*self.ranks, *[0] * len(gaps)]
+        return DecodeState(tokens, [*self.positions, *gaps], ranks, self.targets)
+
 
 class Decoder(ABC):
     states_BD: Tensor  # from which each row's current target is predicted
@@ -63,8 +70,8 @@ class CachedDecoder(Decoder):
         super().select(rows_B)
         for layer in self.cache:
             layer.select(rows_B)
-        assert self.past.index is not None
-        self.past = replace(self.past, index=self.past.index[rows_B])
+        assert self.past.index is not None and self.past.tokens is not None
+        self.past = replace(self.past, index=self.past.index[rows_B], tokens=self.past.tokens[rows_B])
 
     def advance(self, tokens_B: Tensor) -> None:
         chosen = self._target()
@@ -77,7 +84,7 @@ class CachedDecoder(Decoder):
 
     def _feed(self, tokens_BT: Tensor, index: TokenIndex, lengths: list[int]) -> None:
         output = self.network.streams(tokens_BT, index, self._target() if self.with_query else None, self.past)
-        self.past = replace(self.past, index=self.past.keys_with(index))
+        self.past = replace(self.past, index=self.past.keys_with(index), tokens=self.past.tokens_with(tokens_BT))
         if output.query is not None:
             self.states_BD = output.query[:, 0]
         else:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from permlm.model.config import NetworkConfig
+from permlm.model.conversion import left_neighbours
+from permlm.model.parts import make_norm
 from permlm.model.ranks import TokenIndex
 
 
@@ -15,17 +17,22 @@ class Embeddings(nn.Module):
         self.positions = nn.Embedding(config.max_positions, width) if config.positions == "absolute" else None
         has_table = config.segments == "absolute" and config.n_segments
         self.segments = nn.Embedding(config.n_segments, width) if has_table else None
-        self.norm = nn.LayerNorm(width, eps=config.norm_eps) if config.embedding_norm else nn.Identity()
-        if config.lm_head and config.query_start == "learned":
+        self.norm = make_norm(config, wanted=config.embedding_norm)
+        if config.lm_head and config.query_start != "mask":
             self.query_start = nn.Parameter(torch.empty(width))  # w
 
     def forward(self, tokens_BT: Tensor, index: TokenIndex) -> Tensor:
         return self._placed(self.tokens(tokens_BT), index)
 
-    def query(self, index: TokenIndex) -> Tensor:
+    def query(self, query: TokenIndex, keys: TokenIndex, tokens_BK: Tensor) -> tuple[Tensor, TokenIndex]:
+        """Where g starts, and where it stands."""
         if self.config.query_start == "mask":
-            return self(torch.full_like(index.ranks, self.config.mask_id), index)
-        return self._placed(self.query_start.expand(*index.ranks.shape, -1), index)
+            return self(torch.full_like(query.ranks, self.config.mask_id), query), query
+        x_BPD = self.query_start.expand(*query.ranks.shape, -1)
+        if self.config.query_start == "left":
+            query, found_BP, left_BP = left_neighbours(query, keys, tokens_BK)
+            x_BPD = self.tokens(left_BP).where(found_BP[..., None], x_BPD)
+        return self._placed(x_BPD, query), query
 
     def _placed(self, x_BTD: Tensor, index: TokenIndex) -> Tensor:
         """XLNet adds nothing here: its positions and segments enter in attention."""

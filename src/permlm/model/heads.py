@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from permlm.errors import SettingsError
 from permlm.model.config import NetworkConfig
 from permlm.model.initialisation import initialise
+from permlm.model.parts import Transform
 
 BLOCKED = -1e30
 
@@ -21,6 +22,9 @@ class HeadConfig:
     labels: list[str] = field(default_factory=list)
     summary: Literal["last", "first", "mean", "attention"] = "last"
     summary_activation: Literal["tanh", "relu"] = "tanh"  # DistilBERT's is ReLU
+    pooler: bool = True  # a layer with that activation lies between the summary and the output
+    transform: bool = False  # the states first go through a layer like that before the vocabulary, as in ModernBERT
+    output_bias: bool = True  # of a text's scores
     end_given_start: bool = True  # XLNet's span head; False for BERT's
     offset: float = 0.0  # a regression head works in standard deviations from the training labels' mean
     scale: float = 1.0
@@ -34,9 +38,9 @@ class HeadConfig:
         SettingsError.require(self.labels or self.kind != "token", f"a head to {self.task} needs labels")
 
 
-class TaskHead(nn.Module):
+class TaskHead(Transform):
     def __init__(self, network: NetworkConfig, config: HeadConfig) -> None:
-        super().__init__()
+        super().__init__(network, config.transform)
         self.config, self.dropout = config, nn.Dropout(network.dropout)
 
 
@@ -71,8 +75,8 @@ class SequenceHead(TaskHead):
         super().__init__(network, config)
         if config.summary == "attention":
             self.attention = AttentionPool(network)
-        self.summary = nn.Linear(network.width, network.width)
-        self.output = nn.Linear(network.width, max(1, len(config.labels)))
+        self.summary = nn.Linear(network.width, network.width) if config.pooler else None
+        self.output = nn.Linear(network.width, max(1, len(config.labels)), bias=config.output_bias)
 
     def pool(self, states_BTD: Tensor, real_BT: Tensor) -> Tensor:
         if self.config.summary == "attention":
@@ -83,7 +87,9 @@ class SequenceHead(TaskHead):
         return (states_BTD * picked_BT[..., None]).sum(1) / picked_BT.sum(1, keepdim=True)
 
     def summarise(self, pooled_BD: Tensor) -> Tensor:
-        summary_BD = self.summary(pooled_BD)
+        if self.summary is None:
+            return self.features(pooled_BD)
+        summary_BD = self.summary(self.features(pooled_BD))
         return summary_BD.tanh() if self.config.summary_activation == "tanh" else summary_BD.relu()
 
     def score(self, pooled_BD: Tensor) -> Tensor:
@@ -99,7 +105,7 @@ class TokenHead(TaskHead):
         self.output = nn.Linear(network.width, len(config.labels))
 
     def forward(self, states_BTD: Tensor) -> Tensor:
-        return self.output(self.dropout(states_BTD)).float()
+        return self.output(self.dropout(self.features(states_BTD))).float()
 
 
 class SpanHead(TaskHead):
@@ -120,10 +126,12 @@ class SpanHead(TaskHead):
             self.no_answer = nn.Linear(width, 1, bias=False)
 
     def start_log_probs(self, states_BTD: Tensor, allowed_BT: Tensor) -> Tensor:
-        return self.start(states_BTD)[..., 0].float().masked_fill(~allowed_BT, BLOCKED).log_softmax(-1)
+        logits_BT = self.start(self.features(states_BTD))[..., 0].float()
+        return logits_BT.masked_fill(~allowed_BT, BLOCKED).log_softmax(-1)
 
     def end_log_probs(self, states_BTD: Tensor, allowed_BT: Tensor, starts_BS: Tensor) -> Tensor:
         """[B, S, T]: the distribution of the end, for each of S starts."""
+        states_BTD = self.features(states_BTD)
         states_BSTD = states_BTD[:, None]
         if self.config.end_given_start:
             start_BSD = states_BTD.gather(1, starts_BS[..., None].expand(-1, -1, states_BTD.shape[2]))

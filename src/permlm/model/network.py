@@ -47,7 +47,7 @@ class Network(TwoStreamTransformer):
             >>> output.content.shape, output.attentions[0].shape
             (torch.Size([1, 3, 128]), torch.Size([1, 4, 3, 3]))
         """
-        batch = batch.standardised()
+        batch = batch.standardised(self.config.causal)
         content, query = batch.index(), None
         if batch.targets is not None:
             self.require_head()

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from permlm.model.ranks import TokenIndex
-
 
 def sinusoids(max_distance: int, width: int, device: torch.device) -> Tensor:
     """R for the distances +max_distance, …, 0, …, -max_distance."""
@@ -12,10 +10,6 @@ def sinusoids(max_distance: int, width: int, device: torch.device) -> Tensor:
     frequencies = 1 / 10_000 ** (torch.arange(0, width, 2, device=device).float() / width)
     angles = distances_R[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-
-def distances(queries: TokenIndex, keys: TokenIndex) -> Tensor:
-    return queries.positions[:, :, None] - keys.positions[:, None, :]
 
 
 def sinusoid_index(distance: Tensor, max_distance: int) -> Tensor:

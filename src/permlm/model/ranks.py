@@ -50,5 +50,10 @@ class TokenIndex:
         return type(self)(self.ranks - 1, self.positions, self.segments)
 
 
-def visible(queries: TokenIndex, keys: TokenIndex) -> Tensor:
-    return keys.ranks[:, None, :] <= queries.ranks[:, :, None]
+def visible(queries: TokenIndex, keys: TokenIndex, window: int | None = None) -> Tensor:
+    visible_BQK = keys.ranks[:, None, :] <= queries.ranks[:, :, None]
+    return visible_BQK if window is None else visible_BQK & (distances(queries, keys).abs() <= window)
+
+
+def distances(queries: TokenIndex, keys: TokenIndex) -> Tensor:
+    return queries.positions[:, :, None] - keys.positions[:, None, :]

@@ -1,28 +1,24 @@
-"""From states to the vocabulary, and to the loss. The output matrix is the token embedding."""
+"""From states to the vocabulary, and to the loss. The output matrix is the token embedding, unless it is untied."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from permlm.model.config import NetworkConfig
-from permlm.model.layer import ACTIVATIONS
+from permlm.model.parts import Transform
 
 
-class VocabularyHead(nn.Module):
+class VocabularyHead(Transform):
     def __init__(self, config: NetworkConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.bias = nn.Parameter(torch.empty(config.vocab_size))
-        if config.head_transform:
-            self.transform = nn.Linear(config.width, config.width)
-            self.activation = ACTIVATIONS[config.activation]()
-            self.norm = nn.LayerNorm(config.width, eps=config.norm_eps)
-
-    def features(self, states: Tensor) -> Tensor:
-        return self.norm(self.activation(self.transform(states))) if self.config.head_transform else states
+        super().__init__(config, config.head_transform)
+        self.bias = nn.Parameter(torch.empty(config.vocab_size)) if config.head_bias else None
+        self.output = None if config.tied_output else nn.Linear(config.width, config.vocab_size, bias=False)
 
     def forward(self, states: Tensor, embedding_VD: Tensor) -> Tensor:
-        return F.linear(self.features(states), embedding_VD, self.bias)
+        if self.output is None:
+            return F.linear(self.features(states), embedding_VD, self.bias)
+        logits = self.output(self.features(states))
+        return logits if self.bias is None else logits + self.bias
 
     def loss(self, states_BPD: Tensor, embedding_VD: Tensor, labels_BP: Tensor, counted_BP: Tensor) -> Tensor:
         """The cross entropy, summed over the counted targets."""

@@ -10,19 +10,23 @@ import torch
 
 from permlm.console import say
 from permlm.errors import SettingsError
-from permlm.formats.loading import load_tokenizer
+from permlm.formats.adapters import Unmerged
+from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.config import NetworkConfig
+from permlm.model.objectives import objective_named
+from permlm.pretraining.conversion import ConversionJob
 from permlm.pretraining.data import DataMaker, Source
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
-from permlm.pretraining.recipes import Recipe, choose_recipe, new_network, training_defaults
-from permlm.pretraining.start import continued_model, new_model, warm_start
+from permlm.pretraining.recipes import Recipe, choose_recipe, is_converted, new_network, training_defaults
+from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
 from permlm.pretraining.windows import Windows
 from permlm.runtime.determinism import own_randomness, seed_generators
 from permlm.runtime.model import Model, Pretraining
 from permlm.settings import PretrainOptions
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
+from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
 from permlm.training.loop import train
 from permlm.training.plan import Plan
@@ -47,14 +51,18 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe:
             job, plan = _set_up(corpus, valid, run, options, world, device)
             job.probe = probe
             _conclude(train(job, plan, run, world), out)
-    return job.model
+    return load_model(str(out.resolve())).place(device, options.precision) if options.lora else job.model
 
 
 def _set_up(
     corpus: Source, valid: Source | None, run: Run, options: PretrainOptions, world: World, device: torch.device
 ) -> tuple[PretrainingJob, Plan]:
     # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
-    earlier = continued_model(options) if options.init else None
+    start = open_start(options.init, options) if options.init else None
+    earlier = continued_model(start.model, options) if start else None
+    # A run that an earlier release started, without a conversion, goes on without one.
+    if earlier and (not run.started or run.stored("converted")):
+        earlier = converted(earlier, options)
     config = earlier.network.config if earlier else new_network(options, vocab_size=1, mask_id=0)
     recipe = choose_recipe(options, config, earlier.pretraining if earlier else None)
     defaults = training_defaults(options, config, recipe) | {"minutes": _DEFAULT_MINUTES}
@@ -73,6 +81,12 @@ def _set_up(
     model = earlier or new_model(config, data.tokenizer)
     if not earlier and options.recipe != "paper" and not run.started:
         warm_start(model.network, data)
+    if options.lora:
+        adapt(model, start, options.lora)
+    world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
+    converts = is_converted(config) and objective_named(recipe.objective).uses_query_stream
+    converts = converts and options.recipe != "paper" and not recipe.two_segments and not recipe.reuse_len
+    teacher = _teacher(model, start, device, options) if converts and start else None
     model.place(device, options.precision)
     earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
@@ -80,9 +94,20 @@ def _set_up(
 
     windows = Windows(data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed)
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (config.width * config.n_layers)))
-    job = PretrainingJob(model, windows, HeldOut(model, data.held_out, recipe.seq_len, max_tokens), unigram)
+    parts = model, windows, HeldOut(model, data.held_out, recipe.seq_len, max_tokens), unigram
+    job = ConversionJob(*parts, teacher) if converts else PretrainingJob(*parts)
     defaults["steps"] = max(100, math.ceil(_DEFAULT_EPOCHS * windows.steps_per_epoch))
     return job, Plan.of(options, defaults, windows.steps_per_epoch)
+
+
+def _teacher(model: Model, start: Unmerged, device: torch.device, options: PretrainOptions) -> Model | None:
+    """The frozen base, if it is at hand and has a head to predict with."""
+    was = start.base_pretraining
+    if was is None or objective_named(was.objective).uses_query_stream or not start.model.network.config.lm_head:
+        return None
+    teacher = frozen_copy(model, was).place(device, options.precision)
+    teacher.cast_frozen_layers()
+    return teacher
 
 
 def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:
@@ -91,6 +116,8 @@ def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -
         "recipe": options.recipe or "fast",
         "size": None if options.init else options.size or "tiny",
         "init": options.init,
+        "converted": is_converted(config) or None,
+        "lora": options.lora,
         "positions": config.positions,
         "dropout": config.dropout,
         "vocab_size": options.vocab_size,

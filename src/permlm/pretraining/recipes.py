@@ -45,8 +45,12 @@ class Recipe:
         return int(self.seq_len * self.predict_fraction + 1e-6)
 
 
+def is_converted(config: NetworkConfig) -> bool:
+    return config.placeholders or config.query_start == "left"
+
+
 def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pretraining | None) -> Recipe:
-    """`earlier` is the pretraining of the --init model."""
+    """`earlier` is the pretraining of the --init model, and `config` its network after any conversion."""
     paper, seq_len = options.recipe == "paper", _window(options, config.width)
     if not config.supports_memory:
         for name in ("mem_len", "reversed_rows"):
@@ -55,17 +59,18 @@ def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pret
             )
     values: dict[str, Any] = {"objective": "plm", "predict_fraction": 1 / 2, "run_share": 0.25}
     if earlier:
-        values["predict_fraction"] = 1 / 3
+        values["predict_fraction"] = 1 / 4 if is_converted(config) else 1 / 3
         seq_len = min(seq_len, config.position_limit or seq_len)
         if earlier.text_end is not None:  # permlm trained it, so it goes on as it was
             values |= {"objective": earlier.objective, "mem_len": earlier.mem_len}
             seq_len = earlier.seq_len
     seq_len = values["seq_len"] = options.seq_len or seq_len
     if paper:
-        values |= {"predict_fraction": 1 / 6, "run_share": 0.0, "two_segments": True}
+        values |= {"predict_fraction": 1 / 6, "run_share": 0.0, "two_segments": not config.causal}
         if config.supports_memory:
             mem_len = values.get("mem_len") or seq_len * 3 // 4
             values |= {"mem_len": mem_len, "reuse_len": seq_len // 2, "reversed_rows": True}
+    SettingsError.require(not (config.placeholders and options.reuse_len), "--reuse-len does not go with placeholders")
     given = options.given()
     return Recipe(**values | {field.name: given[field.name] for field in fields(Recipe) if field.name in given})
 
@@ -94,7 +99,9 @@ def _window(options: PretrainOptions, width: int) -> int:
 def training_defaults(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:
     paper, narrowness = options.recipe == "paper", 128 / config.width
     optimizer = options.optimizer or ("adamw" if paper or options.init else "muon")
-    if options.init:
+    if options.lora:
+        lr = {"adamw": 1e-3, "muon": 4e-3}[optimizer]
+    elif options.init:
         lr = {"adamw": min(1e-3, 1e-4 * (6 * narrowness) ** 1.3), "muon": 2e-3 * narrowness}[optimizer]
     else:
         lr = {"adamw": 2e-3 * narrowness, "muon": 0.02 * narrowness**0.5}[optimizer]

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 
 from permlm.console import say
 from permlm.data.decoding import TextFile
-from permlm.errors import SettingsError
-from permlm.formats.loading import load_model, load_tokenizer
+from permlm.errors import SettingsError, UnsupportedError
+from permlm.formats.loading import load_tokenizer
 from permlm.model.attention import Attention
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.initialisation import initialise
 from permlm.model.network import Network
+from permlm.model.objectives import objective_named
 from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
 from permlm.pretraining.cooccurrence import token_vectors
@@ -26,6 +27,7 @@ from permlm.settings import MAX_SEQ_LEN, PretrainOptions
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
+_CLOSED_GATE = -8.0  # a key on the right starts with e⁻⁸ of the weight that it would have
 _VECTOR_LENGTH = 2.8  # of a new token's embedding, which is also the spread of the first logits
 
 
@@ -37,7 +39,7 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
 def warm_start(network: Network, data: Data) -> None:
     """Start a new network with what it would otherwise be slow to learn."""
     config, embeddings = network.config, network.embeddings
-    assert network.head is not None
+    assert network.head is not None and network.head.bias is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
     embeddings.tokens.weight += _VECTOR_LENGTH * token_vectors(data.training, config.vocab_size, config.width)
     if embeddings.positions is not None:  # near positions start alike, and as loud as the tokens
@@ -66,9 +68,7 @@ def look_at_neighbours(network: Network) -> None:
                 bias_H.copy_(at_distance[distance] * (128 / config.head_width) ** 0.5)
 
 
-def continued_model(options: PretrainOptions) -> Model:
-    assert options.init is not None
-    model = load_model(options.init, options.revision)
+def continued_model(model: Model, options: PretrainOptions) -> Model:
     if isinstance(model.tokenizer, NoTokenizer) and options.tokenizer:
         model.tokenizer = load_tokenizer(options.tokenizer)
     _refuse_contradictions(model, options)
@@ -86,6 +86,35 @@ def continued_model(options: PretrainOptions) -> Model:
         config = replace(config, vocab_size=max(config.vocab_size, tokenizer.vocab_size))
         _grow(weights, model.tokenizer, tokenizer)
     return rebuilt(replace(model, tokenizer=tokenizer, head=None), config, weights)
+
+
+def converted(model: Model, options: PretrainOptions) -> Model:
+    """The model as it starts best under the run's objective. Only a masked model or a decoder needs any change."""
+    config, weights, was = model.network.config, model.weights(), model.objective
+    is_ours = model.pretraining.text_end is not None
+    objective = objective_named(options.objective or (was.name if is_ours else "plm"))
+    can_mask = objective.autoregressive or not config.causal
+    UnsupportedError.require(
+        can_mask, f"{options.init} is a decoder, which has no mask token for --objective {objective.name}"
+    )
+    if was.uses_query_stream or not objective.uses_query_stream:
+        return model
+    if not config.causal:
+        return rebuilt(model, replace(config, placeholders=config.query_start == "mask" and was.sees_right), weights)
+    # Rotary decoders all but ignore the keys on their right at first. GPT-2 is thrown by them.
+    config = replace(config, query_start="left", right_gate=config.positions == "absolute")
+    start = {"network.embeddings.query_start": weights["network.embeddings.tokens.weight"].mean(0)}
+    for layer in range(config.n_layers):
+        start[f"network.layers.{layer}.attention.right_gate"] = torch.full([config.n_heads], _CLOSED_GATE)
+    return rebuilt(model, config, weights | start)
+
+
+def frozen_copy(model: Model, pretraining: Pretraining) -> Model:
+    """The model as it is now, under its base's objective. It shares the weights that are not trained."""
+    weights = model.weights() | {name: weight.clone() for name, weight in model.trained_weights().items()}
+    copy = replace(rebuilt(model, model.network.config, weights), pretraining=pretraining)
+    copy.network.requires_grad_(False)
+    return copy
 
 
 def _refuse_contradictions(model: Model, options: PretrainOptions) -> None:
@@ -120,11 +149,16 @@ def _terms(options: PretrainOptions) -> list[str]:
 def _grow(weights: dict[str, torch.Tensor], old: Tokenizer, new: Tokenizer) -> None:
     """A new token starts as the mean of the pieces that used to spell it, and as rare as the rarest of them."""
     say(f"Adding {new.vocab_size - old.vocab_size} token(s) to the vocabulary")
-    embedding, bias = weights["network.embeddings.tokens.weight"], weights["network.head.bias"]
-    n_missing = max(0, new.vocab_size - len(bias))
-    embedding = torch.cat([embedding, embedding.new_zeros(n_missing, embedding.shape[1])])
-    bias = torch.cat([bias, bias.new_zeros(n_missing)])
-    for token in range(old.vocab_size, new.vocab_size):
-        pieces = old.tokenize(new.continuation([token]), continues=True).ids or [old.special.mask]
-        embedding[token], bias[token] = embedding[pieces].mean(0), bias[pieces].min()
-    weights["network.embeddings.tokens.weight"], weights["network.head.bias"] = embedding, bias
+    spellings = [
+        old.tokenize(new.continuation([token]), continues=True).ids or [old.special.mask]
+        for token in range(old.vocab_size, new.vocab_size)
+    ]
+    for name in weights.keys() & {
+        "network.embeddings.tokens.weight",
+        "network.head.output.weight",
+        "network.head.bias",
+    }:
+        rows = weights[name]
+        rows = weights[name] = torch.cat([rows, rows.new_zeros(max(0, new.vocab_size - len(rows)), *rows.shape[1:])])
+        for token, pieces in enumerate(spellings, old.vocab_size):
+            rows[token] = rows[pieces].mean(0) if rows.ndim == 2 else rows[pieces].min()

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from permlm.errors import SettingsError
 from permlm.model.batch import Batch
 from permlm.model.objectives import objective_named
 from permlm.model.padding import pad, pad_targets, padding_mask
@@ -40,10 +42,15 @@ class Windows:
     def __init__(
         self, stream: Stream, tokenizer: Tokenizer, recipe: Recipe, framed: bool, rows: int, seed: int
     ) -> None:
-        """`framed` puts each window between [CLS] and [SEP]. `rows` is the global batch size."""
+        """`framed` puts each window in the tokenizer's frame. `rows` is the global batch size."""
         self.stream, self.tokenizer, self.recipe, self.framed = stream, tokenizer, recipe, framed
         self.n_rows, self.seed, self.objective = rows, seed, objective_named(recipe.objective)
-        n_added = len(tokenizer.pack([], []).ids) if recipe.two_segments else 2 * framed
+        self.before, self.after = tokenizer.frame if framed else ([], [])
+        has_separators = tokenizer.special.layout != "decoder"
+        SettingsError.require(
+            has_separators or not recipe.two_segments, "a decoder's tokenizer has no separators: give --no-two-segments"
+        )
+        n_added = len(tokenizer.pack([], []).ids) if recipe.two_segments else len(self.before + self.after)
         self.n_text = recipe.seq_len - n_added
         # With memory a row moves on by just the part that it kept. Any more would skip text, and any less would
         # leave the next window's answers in its memory.
@@ -87,14 +94,15 @@ class Windows:
         tokens = self.stream.read(start, length or self.n_text, -1 if backwards else 1)
         is_text = np.ones(len(tokens), dtype=bool)
         if self.framed:
-            tokens, is_text = np.array(self.tokenizer.pack(tokens.tolist()).ids), np.pad(is_text, 1)
+            tokens = np.array([*self.before, *tokens, *self.after])
+            is_text = np.pad(is_text, (len(self.before), len(self.after)))
         return Window(tokens, is_text, backwards=backwards)
 
     def _two_segments(self, rng: np.random.Generator, start: int, backwards: bool) -> Window:
         """The reused part, then A <sep> B <sep> <cls>. A ends with a line if it can; half of the time B follows it."""
         direction, n_reused = -1 if backwards else 1, self.recipe.reuse_len
         reused, rest = np.split(self.stream.read(start, self.n_text, direction), [n_reused])
-        cuts = np.flatnonzero(self._ends_line(rest[1:] if backwards else rest[:-1])) + 1
+        cuts = np.flatnonzero(self.ends_line(rest[1:] if backwards else rest[:-1])) + 1
         first, second = np.split(rest, [rng.choice(cuts) if len(cuts) else rng.integers(1, len(rest))])
         if rng.random() < 0.5:
             # From the far half of the ring: text near this window or its memory would give answers away.
@@ -107,19 +115,17 @@ class Windows:
         segments = np.pad(packed.segments, (n_reused, 0))
         return Window(np.concatenate([reused, packed.ids]), is_text, segments, backwards)
 
-    def _ends_line(self, tokens: np.ndarray) -> np.ndarray:
+    def ends_line(self, tokens: np.ndarray) -> np.ndarray:
         return (tokens == self.tokenizer.special.line_end) | (tokens == self.tokenizer.special.document_end)
+
+    def draw_targets(self, rng: np.random.Generator, window: Window, count: int) -> np.ndarray:
+        if not self.recipe.spans:
+            return choose_tokens(rng, window.is_text, count)
+        return choose_spans(rng, word_starts(window.tokens, self.tokenizer, window.backwards), window.is_text, count)
 
     def pose(self, rng: np.random.Generator, window: Window) -> Instance:
         recipe = self.recipe
         count = max(1, recipe.n_targets * len(window.tokens) // recipe.seq_len)
-
-        def draw_targets() -> np.ndarray:
-            if not recipe.spans:
-                return choose_tokens(rng, window.is_text, count)
-            return choose_spans(
-                rng, word_starts(window.tokens, self.tokenizer, window.backwards), window.is_text, count
-            )
 
         def draw_order(targets: np.ndarray) -> np.ndarray:
             # As in the authors' code, <sep> and <cls> take a place in the order. BERT's have always been context.
@@ -127,6 +133,7 @@ class Windows:
                 targets if self.framed else np.concatenate([targets, np.flatnonzero(~window.is_text)])
             )
 
+        draw_targets = partial(self.draw_targets, rng, window, count)
         return Instance(window, *self.objective.pose(window.is_text, draw_targets, draw_order, recipe.reuse_len))
 
     def _run(self, rng: np.random.Generator, start: int, backwards: bool, fresh: bool) -> Instance:
@@ -135,7 +142,7 @@ class Windows:
         count = min(self.recipe.n_targets, length - 1 - self.framed)
         first = 1 if rng.random() < 0.6 else int(rng.integers(1, length - self.framed - count + 1))
         if first == 1 and not self.recipe.mem_len and not backwards:
-            line_ends = np.flatnonzero(self._ends_line(self.stream.read(start, _LINE_SEARCH)))
+            line_ends = np.flatnonzero(self.ends_line(self.stream.read(start, _LINE_SEARCH)))
             if len(line_ends) and (self.framed or rng.random() < 0.5):
                 start += int(rng.choice(line_ends)) + self.framed
         targets = np.arange(first, first + count)

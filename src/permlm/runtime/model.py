@@ -43,6 +43,16 @@ class Pretraining:
         FormatError.require(self.seq_len > 0 and self.mem_len >= 0, "seq_len must be above 0, and mem_len at least 0")
 
 
+@dataclass(frozen=True)
+class Base:
+    """The model that adapters were trained over."""
+
+    name: str  # on the Hugging Face hub, or an absolute path
+    sha256: str  # of its weights
+    rank: int  # of the adapters
+    revision: str | None = None
+
+
 @dataclass
 class Model:
     network: Network
@@ -51,6 +61,7 @@ class Model:
     head: TaskHead | None = None
     card: dict[str, Any] = field(default_factory=dict)  # settings and results of the run that made it
     dtype: torch.dtype = torch.float32  # of the arithmetic
+    base: Base | None = None  # while adapters are trained over weights that have a name
 
     def modules(self) -> nn.ModuleDict:
         return nn.ModuleDict({"network": self.network} | ({} if self.head is None else {"task": self.head}))
@@ -59,13 +70,23 @@ class Model:
         """Every weight once, under our names."""
         return {name: parameter.detach() for name, parameter in self.modules().named_parameters()}
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        """All of them, unless adapters are being trained."""
+        return {name: weight.detach() for name, weight in self.modules().named_parameters() if weight.requires_grad}
+
+    def cast_frozen_layers(self) -> None:
+        """Autocast would cast these matrices again at every call. They are never saved, so once is enough."""
+        for module in self.network.modules():
+            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+                module.weight.data = module.weight.data.to(self.dtype)
+
     @property
     def objective(self) -> Objective:
         return objective_named(self.pretraining.objective)
 
     @property
     def framed(self) -> bool:
-        """Whether text stands between [CLS] and [SEP], as the BERT family expects."""
+        """Whether text always stands in the tokenizer's `frame`: between [CLS] and [SEP], or after a start token."""
         return not self.network.config.supports_memory and self.tokenizer.special.layout != "xlnet"
 
     def place(self, device: torch.device, precision: str | None = None) -> Self:

@@ -15,7 +15,7 @@ from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 
-class _NoInitialisation(TorchFunctionMode):
+class NoInitialisation(TorchFunctionMode):
     """Drawing random numbers on the meta device does nothing, but takes seconds of imports to do it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,7 +28,7 @@ def skeleton(config: NetworkConfig, tokenizer: Tokenizer, pretraining: Pretraini
         tokenizer.vocab_size <= config.vocab_size,
         f"the tokenizer has {tokenizer.vocab_size:,} tokens, but the embedding has only {config.vocab_size:,} rows",
     )
-    with torch.device("meta"), _NoInitialisation():
+    with torch.device("meta"), NoInitialisation():
         return Model(Network(config), tokenizer, pretraining, None if head is None else make_head(config, head))
 
 

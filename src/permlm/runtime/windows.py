@@ -12,12 +12,12 @@ _SHORTEST_WINDOW = 128
 
 def window_of(model: Model) -> int:
     config = model.network.config
-    return config.position_limit or max(model.pretraining.longest_seq_len, _SHORTEST_WINDOW)
+    return min(config.position_limit or 0, MAX_SEQ_LEN) or max(model.pretraining.longest_seq_len, _SHORTEST_WINDOW)
 
 
 def longest_pass(model: Model) -> int:
     """The most tokens that go through the network at once."""
-    return model.network.config.position_limit or MAX_SEQ_LEN
+    return min(model.network.config.position_limit or MAX_SEQ_LEN, MAX_SEQ_LEN)
 
 
 def reads_through_memory(model: Model) -> bool:
@@ -31,7 +31,7 @@ def empty_memory(model: Model) -> Memory:
 
 
 def opening(model: Model) -> list[int]:
-    """What the model has learned to find before a text: [CLS], the end of the text before, or nothing."""
+    """What the model has learned to find before a text: a start token, the last text's end, or nothing."""
     if model.framed:
         return [model.tokenizer.special.cls]
     return [] if model.pretraining.text_end is None else [model.pretraining.text_end]
@@ -39,7 +39,7 @@ def opening(model: Model) -> list[int]:
 
 def closing(model: Model) -> list[int]:
     """The [SEP] that the BERT family has always seen after a text."""
-    return [model.tokenizer.special.sep] if model.framed else []
+    return model.tokenizer.frame[1] if model.framed else []
 
 
 class Overlap(NamedTuple):

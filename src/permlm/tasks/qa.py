@@ -66,7 +66,9 @@ class Qa(Task[QaExample, QaItem]):
     def new_head(cls, examples: Sequence[QaExample], model: Model, options: FinetuneOptions) -> HeadConfig:
         settings: dict[str, Any] = {"characters_apart": isinstance(model.tokenizer, SentencePieceTokenizer)}
         settings["no_answer_threshold"] = None if all(example.answers for example in examples) else 0.0
-        return HeadConfig("qa", "span", end_given_start=options.span_head != "bert", settings=settings)
+        return HeadConfig(
+            "qa", "span", **cls.family_style(model), end_given_start=options.span_head != "bert", settings=settings
+        )
 
     def inputs(self, file: TextFile, options: DataOptions) -> Iterator[QaExample]:
         for place, record in question_records(file):

@@ -44,8 +44,11 @@ class Regress(TableTask):
             np.ptp(values), f"{first.place}: this and every other row have the single value {first.label}"
         )
         spread: dict[str, Any] = {"offset": float(values.mean()), "scale": float(values.std())}
+        style = cls.head_style(model, options)
+        if not style.get("output_bias", True):  # an export would have no place for the offset
+            spread = {"scale": float(np.sqrt(np.mean(values**2)))}
         return HeadConfig(
-            "regress", "sequence", **cls.head_style(model, options), **spread, settings=dict(first.columns)
+            "regress", "sequence", **style, **spread, settings=dict(first.columns)
         )
 
     def target(self, example: TableExample) -> float:

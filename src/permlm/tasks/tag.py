@@ -86,7 +86,11 @@ class Tag(Task[TagExample, TagItem]):
         )
         by_character = all(x.words and all(end - start == 1 for start, end in x.words) for x in examples)
         return HeadConfig(
-            "tag", "token", labels, settings={"unit_pattern": _CHARACTER_PATTERN if by_character else WORD_PATTERN}
+            "tag",
+            "token",
+            labels,
+            **cls.family_style(model),
+            settings={"unit_pattern": _CHARACTER_PATTERN if by_character else WORD_PATTERN},
         )
 
     def inputs(self, file: TextFile, options: DataOptions) -> Iterator[TagExample]:

@@ -1,8 +1,9 @@
-"""Tokenizers in the `tokenizer.json` format: those of the BERT family, and our character vocabularies."""
+"""Tokenizers in the `tokenizer.json` format: those of the BERT family and decoders, and character vocabularies."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import tokenizers
 
@@ -15,7 +16,11 @@ from permlm.text.tokenizer import Specials, Tokenizer, Tokens
 class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
-    def __init__(self, definition: bytes, source: object = "the tokenizer") -> None:
+    def __init__(
+        self, definition: bytes, source: object = "the tokenizer", decoder: Sequence[str] | None = None
+    ) -> None:
+        """`decoder` spells the start and the end token of a decoder's tokenizer."""
+        self.decoder = decoder
         self._definition = definition  # kept as it is, so that the fingerprint outlives the library's version
         try:
             content = json.loads(definition)
@@ -28,7 +33,7 @@ class JsonTokenizer(Tokenizer):
             raise FormatError(f"{source} is not a valid tokenizer.json: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.special = self._specials()
+        self.special = self._specials() if decoder is None else self._decoder_specials(source, *decoder)
         self.backend.encode_special_tokens = True  # meaning: as ordinary text
         self.vocab_size = max(self.backend.get_vocab().values()) + 1
         if isinstance(self.backend.model, tokenizers.models.WordPiece):
@@ -60,6 +65,20 @@ class JsonTokenizer(Tokenizer):
         named = {unknown, cls, sep, pad, mask, special.line_end, special.document_end}
         return replace(special, all=frozenset(token for token in textless | named if token is not None))
 
+    def _decoder_specials(self, source: object, start_piece: str, end_piece: str) -> Specials:
+        start, end = self._id(start_piece), self._id(end_piece)
+        if start is None or end is None:
+            raise FormatError(f"{source} lacks the start token {start_piece!r} or the end token {end_piece!r}")
+        textless = {token for token, added in self.backend.get_added_tokens_decoder().items() if added.special}
+        unknown = self._id("<unk>") if self._id("<unk>") in textless else None
+        adds_start = self.backend.encode("").ids[:1] == [start]
+        return Specials(
+            unknown, start, end, end, end, end, end, frozenset(textless | {start, end}), "decoder", adds_start
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({"format_version": 2, "decoder": list(self.decoder)} if self.decoder else {})
+
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [check_text(text, "a text") for text in texts]
         return [row.ids for row in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -84,7 +103,7 @@ class JsonTokenizer(Tokenizer):
             if len(self.encode(spelling)) > 1 or self.special.unknown in self.encode(spelling):
                 whole_word = spaced and self.spaces == "dropped"
                 backend.add_tokens([tokenizers.AddedToken(spelling, single_word=whole_word)])
-        return JsonTokenizer(backend.to_str().encode())
+        return JsonTokenizer(backend.to_str().encode(), decoder=self.decoder)
 
     def serialised(self) -> bytes:
         return self._definition

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from permlm.errors import UnsupportedError
 from permlm.storage import write_json
-from permlm.text.tokenizer import FORMAT_VERSION, SETTINGS_FILE, XLNET_SPECIALS, Specials, Tokenizer
+from permlm.text.tokenizer import SETTINGS_FILE, XLNET_SPECIALS, Specials, Tokenizer
 
 
 class NoTokenizer(Tokenizer):
@@ -26,4 +26,4 @@ class NoTokenizer(Tokenizer):
     encode_batch = tokenize = piece = with_terms = serialised = decode = _decode = _refuse
 
     def save(self, folder: Path) -> None:
-        write_json(folder / SETTINGS_FILE, {"format_version": FORMAT_VERSION, "file": None})
+        write_json(folder / SETTINGS_FILE, {"format_version": 1, "file": None})

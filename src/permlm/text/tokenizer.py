@@ -18,7 +18,9 @@ from permlm.text.scripts import is_word_character
 
 XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
 SETTINGS_FILE = "permlm_tokenizer.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = (
+    2  # which adds a decoder's tokens. Any other tokenizer is written as version 1, and keeps its fingerprint
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Specials:
     line_end: int
     document_end: int
     all: frozenset[int]  # ids that stand for no text
-    layout: Literal["xlnet", "bert", "roberta"] = "xlnet"
+    layout: Literal["xlnet", "bert", "roberta", "decoder"] = "xlnet"
+    # A decoder has only a start token, which is `cls`, and an end token, which serves for all the rest.
+    adds_start: bool = False  # whether its own tokenizer puts the start token before a text
 
 
 class Tokens(NamedTuple):
@@ -126,7 +130,7 @@ class Tokenizer(ABC):
     def _decode(self, ids: list[int]) -> str: ...
 
     def settings(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "file": self.file_name}
+        return {"format_version": 1, "file": self.file_name}
 
     def save(self, folder: Path) -> None:
         with staged(folder / self.file_name) as draft:
@@ -139,6 +143,11 @@ class Tokenizer(ABC):
     def pack(self, first: Sequence[int], second: Sequence[int] | None = None) -> Packed:
         """Lay out one text or two with their separators, as the model was pretrained to see them."""
         cls, sep, layout = self.special.cls, self.special.sep, self.special.layout
+        if layout == "decoder":  # as transformers lays them out, so that fine-tuned checkpoints carry over
+            lead = [cls] if self.special.adds_start else []
+            head, tail = [*lead, *first], [] if second is None else [*lead, *second]
+            ids = head + tail or [cls]
+            return Packed(ids, [0] * len(ids), (len(lead), len(head) + len(lead)), 0)
         head = [*first, sep] if layout == "xlnet" else [cls, *first, sep]
         joint = [sep] if layout == "roberta" else []
         tail = [] if second is None else [*joint, *second, sep]
@@ -146,6 +155,11 @@ class Tokenizer(ABC):
         if layout == "xlnet":
             return Packed([*head, *tail, cls], [*segments, 2], (0, len(head)), len(segments))
         return Packed(head + tail, segments, (1, len(head) + len(joint)), 0)
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """What a BERT or a decoder has learned to find before a text, and after it."""
+        return [self.special.cls], [] if self.special.layout == "decoder" else [self.special.sep]
 
     def continuation(self, ids: Sequence[int]) -> str:
         """The text that `ids` add in the middle of a text, with the space before it if there is one."""

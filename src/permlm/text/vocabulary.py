@@ -32,7 +32,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if settings["file"] is None:
         return NoTokenizer(folder)
     if rules is None:
-        return JsonTokenizer(read_bytes(path := folder / JsonTokenizer.file_name), path)
+        return JsonTokenizer(read_bytes(path := folder / JsonTokenizer.file_name), path, settings.get("decoder"))
     return SentencePieceTokenizer(read_bytes(path := folder / SentencePieceTokenizer.file_name), rules, path)
 
 

@@ -17,7 +17,7 @@ MAX_GRADIENT_NORM = 1.0
 
 class Optimizer:
     def __init__(self, model: Model, plan: Plan) -> None:
-        self.parameters = dict(model.modules().named_parameters())
+        self.parameters = {name: weight for name, weight in model.modules().named_parameters() if weight.requires_grad}
         grouped = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_matrix = parameter.ndim == 2 and name.endswith(".weight")
@@ -31,7 +31,7 @@ class Optimizer:
             groups[by_muon].append({"params": members, "lr": rate, "peak": rate, "weight_decay": decay})
         in_half = model.network.device.type == "cuda" and model.dtype != torch.float32
         self.parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True),
+            *([torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True)] if groups[False] else []),
             *([Muon(groups[True], torch.bfloat16 if in_half else torch.float32)] if groups[True] else []),
         ]
         # PyTorch's own first scale overflows, which would cost a short run its first steps.

@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, and which settings it is bound to."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from permlm.training.world import World
 RUN_FILE = "run.json"
 FORMAT_VERSION = 2  # version 1 has the same layout, but its network lacks the later fields
 _LOCK = ".lock"
-_FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network")
+_FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model")
 _MADE_BEFORE_TRAINING = ("data", "valid", RUN_FILE, _LOCK)
 
 
@@ -34,7 +35,7 @@ class Run:
 
     def bind(self, identity: dict[str, Any]) -> None:
         """Record settings and fingerprints; once the run has a checkpoint, refuse any that differ."""
-        header = self._header()
+        header, identity = self._header(), json.loads(json.dumps(identity))
         for name, value in identity.items() if self.started else []:
             before = header["identity"].get(name)
             if name == "network" and isinstance(before, dict):
@@ -51,12 +52,14 @@ class Run:
                 header | {"format_version": FORMAT_VERSION, "identity": header["identity"] | identity},
             )
 
+    def stored(self, name: str) -> Any:
+        """A setting of a run that has started, or None."""
+        return self._header()["identity"].get(name) if self.started else None
+
     def continuing(self, config: NetworkConfig) -> NetworkConfig:
         """A run that has started keeps what its recipe chose then, even if this release would choose otherwise."""
-        if not self.started:
-            return config
-        with fields_of(self.folder / RUN_FILE):
-            return replace(config, clamp_len=self._header()["identity"]["network"]["clamp_len"])
+        network = self.stored("network")
+        return replace(config, clamp_len=network.get("clamp_len")) if isinstance(network, dict) else config
 
     def _header(self) -> dict[str, Any]:
         path = self.folder / RUN_FILE

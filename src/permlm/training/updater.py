@@ -36,6 +36,8 @@ class Updater:
         self.job, self.plan, self.world = job, plan, world
         network = job.model.network
         self.device, self.rows = network.device, world.share(plan.batch_size)
+        if job.model.base is not None:
+            job.model.cast_frozen_layers()
         self.optimizer = Optimizer(job.model, plan)
         self.memory = Memory.empty(network.config, len(self.rows), job.mem_len, self.device) if job.mem_len else None
         self.module: torch.nn.Module = job
@@ -98,7 +100,7 @@ class Updater:
     def state(self) -> dict[str, Tensor]:
         """Everything that a checkpoint holds. Memory is stored by global row, to suit any number of processes."""
         release_freed_memory()  # saving needs room of its own
-        tensors = {f"weights/{name}": weight for name, weight in self.job.model.weights().items()}
+        tensors = {f"weights/{name}": weight for name, weight in self.job.model.trained_weights().items()}
         tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.state().items()}
         if self.memory is not None:
             parts = self.world.collect(Memory(self.memory.states.cpu(), self.memory.real.cpu()))
@@ -108,7 +110,7 @@ class Updater:
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, weight in self.job.model.weights().items():
+        for name, weight in self.job.model.trained_weights().items():
             weight.copy_(tensors[f"weights/{name}"])
         prefix = "optimizer/"
         self.optimizer.restore({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})

@@ -2,8 +2,14 @@
 
 from typing import Any, ClassVar
 
-from permlm.errors import UnsupportedError
-from permlm.formats.families.family import ACTIVATION_NAMES, SIMPLE_SPAN_HEAD, Family, read_activation, require_settings
+from permlm.formats.families.family import (
+    ACTIVATION_NAMES,
+    SIMPLE_SPAN_HEAD,
+    Family,
+    read_activation,
+    require_plain_head,
+    require_settings,
+)
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Pretraining
@@ -25,6 +31,7 @@ class Bert(Family):
         "query_start": "mask",
         "embedding_norm": True,
         "attention_bias": True,
+        "attention_output_bias": True,
         "activation_dropout": False,
         "output_dropout": False,
         "head_transform": True,
@@ -76,15 +83,7 @@ class Bert(Family):
         )
 
     def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        if head and head.kind == "span":
-            UnsupportedError.require(
-                not head.end_given_start,
-                f"its {self.class_prefix} has no head whose end depends on the start (train with --span-head bert)",
-            )
-        elif head and head.kind != "token":
-            UnsupportedError.require(
-                head.summary == "first", f"its {self.class_prefix} has no '{head.summary}' summary, only 'first'"
-            )
+        require_plain_head(head, self.class_prefix, "first")
         settings = {theirs: getattr(config, ours) for ours, theirs in self.keys.items()}
         settings |= dict.fromkeys(self.dropout_keys, config.dropout)
         settings |= {"type_vocab_size": config.n_segments, "layer_norm_eps": config.norm_eps}

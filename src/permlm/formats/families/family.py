@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from permlm.errors import UnsupportedError
@@ -12,10 +13,16 @@ from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
-ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-ACTIVATION_NAMES = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new"}
-# The span head that is one matrix in transformers is split in two under these names while it is read or written.
-SIMPLE_SPAN_HEAD = {"task.start": "qa_outputs.start", "task.end": "qa_outputs.end"}
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+ACTIVATION_NAMES = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
+SIMPLE_SPAN_HEAD = {"task.start": "qa_outputs#0", "task.end": "qa_outputs#1"}
 HEAD_CLASSES = {
     "sequence": "ForSequenceClassification",
     "choice": "ForMultipleChoice",
@@ -32,7 +39,11 @@ class Family(ABC):
     class_prefix: ClassVar[str]
     lm_class: ClassVar[str]
     body: ClassVar[str]  # the prefix of the encoder's tensors in a model with a head
-    output_matrix: ClassVar[str]  # must equal the token embedding, where it is stored at all
+    output_matrix: ClassVar[str]  # if it is tied, it must equal the token embedding where it is stored at all
+    finetuning_dropout: ClassVar[float] = 0.1  # if the model has none
+    # Their modules that hold several of ours, one below another. While it is apart, the first is named `module#0`.
+    fused: ClassVar[dict[str, int]] = {}
+    span_output: ClassVar[str] = "qa_outputs"  # gives start and end at once
     # From our names to theirs. "{}" stands for a layer's number, and a name covers all that lie below it.
     body_names: ClassVar[dict[str, str]]
     lm_names: ClassVar[dict[str, str]]
@@ -56,6 +67,31 @@ class Family(ABC):
     def read_head_style(self, settings: dict[str, Any]) -> dict[str, Any]:
         return self.head_style
 
+    def body_of(self, architecture: str) -> str:
+        return self.body
+
+    def has_lm_head(self, tensors: dict[str, Tensor]) -> bool:
+        return any(name.startswith(tuple(self.lm_names.values())) for name in tensors)
+
+    def split(self, tensors: dict[str, Tensor], architecture: str) -> dict[str, Tensor]:
+        """Their tensors, with those of fused modules taken apart."""
+        apart: dict[str, Tensor] = {}
+        fused = self.fused | ({self.span_output: 2} if HEAD_CLASSES["span"] in architecture else {})
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            count = fused.get(module.rpartition(".")[2])
+            if count and tensor.ndim and len(tensor) % count == 0:
+                apart |= {f"{module}#{number}.{leaf}": part.clone() for number, part in enumerate(tensor.chunk(count))}
+            else:
+                apart[name] = tensor
+        return apart
+
+    def join(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts: dict[str, list[Tensor]] = {}
+        for name in sorted(tensors):
+            parts.setdefault(re.sub(r"#\d", "", name), []).append(tensors[name])
+        return {name: torch.cat(group) if len(group) > 1 else group[0] for name, group in parts.items()}
+
     def head_class(self, head: HeadConfig) -> str:
         return self.class_prefix + HEAD_CLASSES[head.kind]
 
@@ -71,20 +107,53 @@ class Family(ABC):
     def to_theirs(self, name: str, tensor: Tensor, config: NetworkConfig) -> Tensor:
         return tensor
 
-    def their_name(self, name: str, head: HeadConfig | None) -> str:
+    def their_name(self, name: str, head: HeadConfig | None) -> str | None:
+        """None for a weight that transformers has no place for."""
         names = {f"network.{ours}": f"{self.body}.{theirs}" for ours, theirs in self.body_names.items()}
         names |= {f"network.{ours}": theirs for ours, theirs in self.lm_names.items()}
         names |= self.head_names(head) if head else {}
         layer = re.search(r"\d+", name)
         pattern = re.sub(r"\d+", "{}", name)
-        ours = next(ours for ours in names if pattern == ours or pattern.startswith(ours + "."))
-        return names[ours].format(layer and layer[0]) + pattern.removeprefix(ours)
+        ours = next((ours for ours in names if pattern == ours or pattern.startswith(ours + ".")), None)
+        return ours and names[ours].format(layer and layer[0]) + pattern.removeprefix(ours)
 
 
-def read_activation(settings: dict[str, Any], key: str) -> Any:
-    name = settings.get(key, "gelu")
+def read_activation(settings: dict[str, Any], key: str, default: str = "gelu") -> Any:
+    name = settings.get(key, default)
     UnsupportedError.require(name in ACTIVATIONS, f"{key} {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
+
+
+def read_rotary_base(parameters: dict[str, Any] | None, scaling: dict[str, Any] | None, default: float) -> float:
+    """Newer configurations have `rope_parameters`; older ones `rope_scaling`, and the base beside it."""
+    for key, found in {"rope_parameters": parameters, "rope_scaling": scaling}.items():
+        kind = found and found.get("rope_type", found.get("type"))
+        require_settings({f"{key}.rope_type": kind or None}, {f"{key}.rope_type": "default"})
+        require_settings(found or {}, {"partial_rotary_factor": 1.0})
+    return float((parameters or {}).get("rope_theta", default))
+
+
+def read_local_layers(layer_types: list[str], n_layers: int) -> tuple[int, ...]:
+    known = len(layer_types) == n_layers and set(layer_types) <= {"full_attention", "sliding_attention"}
+    UnsupportedError.require(known, "layer_types must name full_attention or sliding_attention for each layer")
+    return tuple(number for number, kind in enumerate(layer_types) if kind == "sliding_attention")
+
+
+def write_layer_types(config: NetworkConfig) -> list[str]:
+    return ["sliding_attention" if n in config.local_layers else "full_attention" for n in range(config.n_layers)]
+
+
+def require_plain_head(head: HeadConfig | None, class_prefix: str, *summaries: str) -> None:
+    """Outside XLNet, transformers has only BERT's span head, and few summaries."""
+    UnsupportedError.require(
+        not (head and head.kind == "span" and head.end_given_start),
+        f"its {class_prefix} has no head whose end depends on the start (train with --span-head bert)",
+    )
+    if head and head.kind in ("sequence", "choice"):
+        only = " or ".join(map(repr, summaries))
+        UnsupportedError.require(
+            head.summary in summaries, f"its {class_prefix} has no '{head.summary}' summary, only {only}"
+        )
 
 
 def require_settings(settings: dict[str, Any], supported: dict[str, Any]) -> None:

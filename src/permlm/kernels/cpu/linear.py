@@ -1,6 +1,7 @@
 """Linear layers: the fastest form of each product, and the steps that can be fused with one."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
+from permlm.model.adapters import AdaptedLinear
 from permlm.model.heads import SpanHead
 from permlm.model.layer import Layer
 
@@ -39,11 +41,21 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, self.weight, self.bias)
 
 
+def adapted(self: AdaptedLinear, input: Tensor) -> Tensor:
+    """Under autocast the input is cast once for both products, and the second is added as it is made."""
+    if not (input.is_cpu and torch.is_autocast_enabled("cpu") and is_untouched(self.lora_up, nn.Linear)):
+        return AdaptedLinear.forward(self, input)
+    x = input.to(dtype := torch.get_autocast_dtype("cpu")).flatten(0, -2)
+    result = F.linear(x, self.weight, self.bias).addmm_(self.lora_down(x), self.lora_up.weight.to(dtype).T)
+    return result.view(*input.shape[:-1], -1)
+
+
 def activations(self: Layer, x_BQD: Tensor) -> Tensor:
     """The activation is applied while each part of the product is still in the cache."""
     expand = self.expand
     if (
-        native.can_take(x_BQD)
+        self.gate is None
+        and native.can_take(x_BQD)
         and is_untouched(expand, nn.Linear)
         and (name := _name_of(self.activation))
         and native.can_take(expand.weight, expand.bias)
@@ -58,7 +70,7 @@ def _name_of(activation: nn.Module) -> str | None:
     return "relu" if is_untouched(activation, nn.ReLU) else None
 
 
-def add_and_norm(self: Layer, x_BQD: Tensor, update_BQD: Tensor, norm: nn.LayerNorm) -> Tensor:
+def add_and_norm(self: Layer, x_BQD: Tensor, update_BQD: Tensor, norm: Any) -> Tensor:
     if (
         native.can_take(x_BQD, update_BQD)
         and is_untouched(norm, nn.LayerNorm)

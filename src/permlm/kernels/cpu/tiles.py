@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from permlm.kernels.operands import once_per_layout, other_segment
-from permlm.model.attention import AttentionLayout
-from permlm.model.positions import distances, sinusoid_index
-from permlm.model.ranks import TokenIndex, visible
+from permlm.model.layout import AttentionLayout
+from permlm.model.positions import sinusoid_index
+from permlm.model.ranks import TokenIndex, distances, visible
 
 TILE_SCORES = 2**19  # 2 MB of scores, so that a tile's few tensors stay in the processor's cache
 TILE_QUERIES = 128  # fewer queries meet a narrower band of distances
@@ -50,11 +50,18 @@ def _blocks(layout: AttentionLayout, n_heads: int) -> Iterator[tuple[slice, slic
 
 def _tile(layout: AttentionLayout, rows: slice, own: slice, is_relative: bool) -> Tile:
     queries = layout.queries[rows, own]
-    seen = (layout.keys.ranks[rows] <= queries.ranks.amax(1, keepdim=True)).any(0).nonzero()
+    seen_BK, window = layout.keys.ranks[rows] <= queries.ranks.amax(1, keepdim=True), layout.window
+    if window is not None:
+        (lowest_B1, highest_B1), positions_BK = (
+            queries.positions.aminmax(dim=1, keepdim=True),
+            layout.keys.positions[rows],
+        )
+        seen_BK &= (positions_BK >= lowest_B1 - window) & (positions_BK <= highest_B1 + window)
+    seen = seen_BK.any(0).nonzero()
     span = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(0, 1)
     keys, blocked = layout.keys[rows, span], None
-    if (keys.ranks.amax(1) > queries.ranks.amin(1)).any():
-        blocked = (visible(queries, keys)[:, None].float() - 1).mul_(1e30)
+    if window is not None or (keys.ranks.amax(1) > queries.ranks.amin(1)).any():
+        blocked = (visible(queries, keys, window)[:, None].float() - 1).mul_(1e30)
     if not is_relative:
         return Tile(rows, own, span, blocked, None, slice(0), None)
     other_B1QK = other_segment(queries, keys)

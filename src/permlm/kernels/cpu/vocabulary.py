@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from permlm.kernels.cpu.linear import linear
 from permlm.kernels.overrides import is_untouched
@@ -13,6 +13,8 @@ CHUNK_LOGITS = 2**21
 
 
 def forward(self: VocabularyHead, states: Tensor, embedding_VD: Tensor) -> Tensor:
+    if self.output is not None:
+        return VocabularyHead.forward(self, states, embedding_VD)
     return linear(self.features(states), embedding_VD, self.bias)
 
 
@@ -20,9 +22,12 @@ def loss(
     self: VocabularyHead, states_BPD: Tensor, embedding_VD: Tensor, labels_BP: Tensor, counted_BP: Tensor
 ) -> Tensor:
     trains_on_cpu = states_BPD.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    if not trains_on_cpu or not is_untouched(self, VocabularyHead):
+    is_ours = is_untouched(self, VocabularyHead) and (self.output is None or is_untouched(self.output, nn.Linear))
+    if not trains_on_cpu or not is_ours:
         return VocabularyHead.loss(self, states_BPD, embedding_VD, labels_BP, counted_BP)
-    return _ChunkedLoss.apply(self.features(states_BPD[counted_BP]), embedding_VD, self.bias, labels_BP[counted_BP])
+    weight_VD = embedding_VD if self.output is None else self.output.weight
+    bias_V = weight_VD.new_zeros(len(weight_VD)) if self.bias is None else self.bias
+    return _ChunkedLoss.apply(self.features(states_BPD[counted_BP]), weight_VD, bias_V, labels_BP[counted_BP])
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -31,7 +36,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states_PD: Tensor, weight_VD: Tensor, bias_V: Tensor, labels_P: Tensor) -> Tensor:
         loss = states_PD.new_zeros(())
-        grad_PD, grad_VD, grad_V = torch.empty_like(states_PD), torch.zeros_like(weight_VD), torch.zeros_like(bias_V)
+        grad_PD, grad_V = torch.empty_like(states_PD), torch.zeros_like(bias_V)
+        grad_VD = torch.zeros_like(weight_VD) if ctx.needs_input_grad[1] else None
         size = max(128, CHUNK_LOGITS // len(bias_V))
         for start in range(0, len(labels_P), size):
             chunk_PD, labels_P1 = states_PD[start : start + size], labels_P[start : start + size, None]
@@ -42,7 +48,8 @@ class _ChunkedLoss(torch.autograd.Function):
             loss += (log_total_P - logits_PV.gather(1, labels_P1)[:, 0]).sum()
             error_PV.scatter_add_(1, labels_P1, error_PV.new_full(labels_P1.shape, -1))
             torch.mm(error_PV, weight_VD, out=grad_PD[start : start + size])
-            grad_VD.addmm_(error_PV.T, chunk_PD)
+            if grad_VD is not None:
+                grad_VD.addmm_(error_PV.T, chunk_PD)
             grad_V += error_PV.sum(0)
         ctx.save_for_backward(grad_PD, grad_VD, grad_V)
         return loss
@@ -50,4 +57,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grad for saved in ctx.saved_tensors), None
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None

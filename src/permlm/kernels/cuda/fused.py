@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.kernels.operands import Terms, once_per_layout, other_segment
-from permlm.model.attention import AttentionLayout
-from permlm.model.positions import distances, sinusoid_index
-from permlm.model.ranks import visible
+from permlm.model.layout import AttentionLayout
+from permlm.model.positions import sinusoid_index
+from permlm.model.ranks import distances
 
 
-def attend_fused(terms: Terms, layout: AttentionLayout, rate: float) -> Tensor:
+def attend_fused(terms: Terms, layout: AttentionLayout, rate: float, right_gate_N: Tensor | None) -> Tensor:
     """It reads no value, so a GPU is never waited for."""
     bias_BNQK, n_heads = _blocked(layout, terms.value.dtype), terms.content_query.shape[1]
     if terms.position_query is not None and terms.distance_key is not None:
@@ -21,13 +21,16 @@ def attend_fused(terms: Terms, layout: AttentionLayout, rate: float) -> Tensor:
         bias_BNQK = bias_BNQK + _pick(position_BNQR, index_B1QK.expand(-1, n_heads, -1, -1))
         if terms.segment_score is not None and other_B1QK is not None:
             bias_BNQK = bias_BNQK.addcmul_(terms.segment_score[..., None], other_B1QK)
+    if right_gate_N is not None:
+        is_right_B1QK = (distances(layout.queries, layout.keys) < 0)[:, None]
+        bias_BNQK = bias_BNQK + right_gate_N.to(bias_BNQK.dtype)[:, None, None] * is_right_B1QK
     return F.scaled_dot_product_attention(terms.content_query, terms.key, terms.value, bias_BNQK, rate, scale=1.0)
 
 
 @once_per_layout
 def _blocked(layout: AttentionLayout, dtype: torch.dtype) -> Tensor:
     """Finite, so that a query with nothing to see gives no NaN before its result is zeroed."""
-    return (~visible(layout.queries, layout.keys)[:, None]).to(dtype) * (torch.finfo(dtype).min / 2)
+    return (~layout.visible()).to(dtype) * (torch.finfo(dtype).min / 2)
 
 
 @once_per_layout

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from permlm.model.batch import Batch
+from permlm.model.conversion import with_placeholders
 from permlm.model.decoding import CachedDecoder, Decoder, DecodeState
 from permlm.model.memory import Memory
 from permlm.model.network import Network
@@ -22,8 +23,9 @@ class Plm(Objective):
         self, network: Network, batch: Batch, mask_id: int, memory: Memory | None = None
     ) -> tuple[Tensor, Memory | None]:
         # The input stays clean; the query stream keeps each target from its own token.
-        output = network(batch, memory)
+        output = network(with_placeholders(batch, mask_id) if network.config.placeholders else batch, memory)
         return output.query, output.memory
 
     def decoder(self, network: Network, rows: list[DecodeState], mask_id: int, memory: Memory | None) -> Decoder:
+        rows = [row.with_placeholders(mask_id) for row in rows] if network.config.placeholders else rows
         return CachedDecoder(network, rows, memory, with_query=True)

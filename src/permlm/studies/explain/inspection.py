@@ -10,11 +10,12 @@ from torch import Tensor
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
-from permlm.model.attention import Attention, AttentionLayout
+from permlm.model.attention import Attention
 from permlm.model.cache import KeyValues
+from permlm.model.layout import AttentionLayout
 from permlm.model.objectives import Objective
-from permlm.model.positions import distances, sinusoid_index
-from permlm.model.ranks import visible
+from permlm.model.positions import sinusoid_index
+from permlm.model.ranks import distances
 from permlm.runtime.model import Model
 from permlm.runtime.windows import closing, opening
 from permlm.settings import check_number
@@ -27,7 +28,7 @@ class Inspection:
     layer: int  # from 1, as is the head
     head: int
     ids: list[int]  # all that the network read: the text, and the frame of a BERT-family model
-    keys: list[str]  # the pieces of those ids
+    keys: list[str]  # the pieces of those ids, and then any placeholders
     targets: list[int]  # indices into the ids
     log_probs: list[float]  # of each target's own token
     best: list[list[tuple[str, float]]]  # each target's likeliest pieces, with their probabilities
@@ -97,7 +98,7 @@ class Inspector:
             self.layer,
             self.head,
             ids,
-            [piece(token) for token in ids],
+            [piece(token) for token in ids + [model.tokenizer.special.mask] * (seen.shape[1] - len(ids))],
             targets,
             log_probs_PV[range(len(targets)), [ids[at] for at in targets]].tolist(),
             [list(zip(map(piece, tokens.tolist()), x.exp().tolist(), strict=True)) for x, tokens in likeliest],
@@ -121,7 +122,7 @@ class Inspector:
         query_BNQH, seen = attention.project(x_BQD, content_BTD, past, layout)
         terms = split_scores(attention, query_BNQH, seen, layout)
         found = {name: x[0, self.head - 1, rows_P] for name, x in terms.items()}
-        visible_PK = visible(layout.queries, layout.keys)[0, rows_P] & (rows_P >= 0)[:, None]
+        visible_PK = layout.visible()[0, 0, rows_P] & (rows_P >= 0)[:, None]
         return found | {"visible": visible_PK, "log_probs": model.log_probs(states_BPD[0])}
 
 

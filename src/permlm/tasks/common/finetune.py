@@ -13,7 +13,7 @@ import torch
 
 from permlm.console import say
 from permlm.errors import DataError, SettingsError
-from permlm.formats.folder import read_model
+from permlm.formats.families import FAMILIES
 from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.heads import HeadConfig, make_head
 from permlm.pretraining.recipes import new_network
@@ -27,6 +27,7 @@ from permlm.tasks.common.job import FinetuningJob
 from permlm.tasks.common.registry import read_examples, task_named
 from permlm.tasks.common.task import Example, Task
 from permlm.text.vocabulary import learn_tokenizer
+from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
 from permlm.training.loop import describe_results, train
 from permlm.training.plan import Plan
@@ -46,7 +47,7 @@ def finetune(name: str | None, data: str, task_name: TaskName, out: Path, option
         job, plan, fingerprints = _set_up(name, data, task_named(task_name), options, run, device)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
-    return read_model(out).place(device, options.precision)
+    return load_model(str(out.resolve())).place(device, options.precision)
 
 
 def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> None:
@@ -68,14 +69,18 @@ def _set_up(
 ) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
     examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
     DataError.require(len(examples) > 1, f"{data} has a single example, which is too few to train on")
-    model = load_model(name, options.revision) if name else _untrained(examples, options, run)
+    start = open_start(name, options) if name else None
+    model = start.model if start else _untrained(examples, options, run)
     head = kind.new_head(examples, model, options)
     seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
     SettingsError.require(
         8 <= seq_len <= longest_pass(model), f"--seq-len must be from 8 to {longest_pass(model)} for this model"
     )
     head.settings.update(seq_len=seq_len, truncate=bool(options.truncate))
-    model = _with_head(model, head, options).place(device, options.precision)
+    model = _with_head(model, head, options)
+    if options.lora:
+        adapt(model, start, options.lora)
+    model.place(device, options.precision)
     assert model.head is not None
 
     n_read = len(examples)
@@ -93,11 +98,12 @@ def _set_up(
 
     batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))
     job = FinetuningJob(task, items, held_out, batch_size, options.seed or 0)
-    plan = Plan.of(options, _defaults(job, options.optimizer), job.steps_per_epoch)
+    plan = Plan.of(options, _defaults(job, options), job.steps_per_epoch)
     settings = {"model": name, "size": options.size, "seq_len": seq_len, "dropout": model.network.config.dropout}
     settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
-    model.card = {"settings": settings | {"max_examples": options.max_examples} | plan.fixed()}
-    fingerprints = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
+    model.card = {"settings": settings | {"max_examples": options.max_examples, "lora": options.lora} | plan.fixed()}
+    fingerprints: dict[str, Any] = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
+    fingerprints["base model"] = model.base and model.base.sha256
     fingerprints["tokenizer"] = model.tokenizer.fingerprint()
     return job, plan, fingerprints | {"network": asdict(model.network.config)}
 
@@ -114,7 +120,9 @@ def _untrained(examples: Sequence[Example], options: FinetuneOptions, run: Run) 
 def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions) -> Model:
     """The encoder under a new head; or under its own, if that one does the same job."""
     config, earlier = model.network.config, model.head and model.head.config
-    dropout = (config.dropout or 0.1) if options.dropout is None else options.dropout
+    dropout = (
+        (config.dropout or FAMILIES[config.family].finetuning_dropout) if options.dropout is None else options.dropout
+    )
     config, weights = replace(config, lm_head=False, dropout=dropout), model.weights()
 
     def job_of(head: HeadConfig) -> HeadConfig:
@@ -124,7 +132,10 @@ def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions) -> Mode
         say("The model's own head fits this task, so training goes on from it")
         return rebuilt(replace(model, head=make_head(config, replace(head, labels=earlier.labels))), config, weights)
     model = replace(model, head=make_head(config, head))
-    return rebuilt(model, config, model.weights())
+    weights = model.weights()
+    for name in [name for name in weights if name.startswith(("task.transform.", "task.norm."))]:
+        weights[name] = weights.get(name.replace("task.", "network.head."), weights[name]).clone()  # as pretrained
+    return rebuilt(model, config, weights)
 
 
 def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -> tuple[list[Any], list[Any]]:
@@ -147,8 +158,8 @@ def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -
     return [x for index, x in enumerate(examples) if index not in held], [examples[index] for index in sorted(held)]
 
 
-def _defaults(job: FinetuningJob, optimizer: str | None) -> dict[str, Any]:
-    """Wider networks take smaller steps."""
+def _defaults(job: FinetuningJob, options: FinetuneOptions) -> dict[str, Any]:
+    """Wider networks take smaller steps, and adapters larger ones."""
     config = job.model.network.config
     lr = next(lr for width, lr in _RATES.items() if config.width <= width)
     epochs = max(job.task.defaults["epochs"], min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / job.steps_per_epoch)))
@@ -156,7 +167,7 @@ def _defaults(job: FinetuningJob, optimizer: str | None) -> dict[str, Any]:
         "batch_size": job.batch_size,
         "epochs": epochs,
         "optimizer": "adamw",
-        "lr": lr * (3 if optimizer == "muon" else 1),
+        "lr": (min(10 * lr, 2e-3) if options.lora else lr) * (3 if options.optimizer == "muon" else 1),
         "warmup": 0.1,
         "cooldown": 1.0,
         "weight_decay": 0.01,

@@ -43,8 +43,9 @@ class SequenceTask(Task[E, SequenceItem]):
     @staticmethod
     def head_style(model: Model, options: FinetuneOptions) -> dict[str, Any]:
         """The fields of HeadConfig that give the head of the model's own family, so that transformers can hold it."""
-        summary = options.summary or ("last" if model.tokenizer.special.layout == "xlnet" else "first")
-        return FAMILIES[model.network.config.family].head_style | {"summary": summary}
+        style = FAMILIES[model.network.config.family].head_style
+        usual = "last" if model.tokenizer.special.layout == "xlnet" else style.get("summary", "first")
+        return style | {"summary": options.summary or usual}
 
     @abstractmethod
     def target(self, example: E) -> float:

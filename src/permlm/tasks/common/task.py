@@ -11,6 +11,7 @@ from torch import Tensor
 from permlm.console import excerpt
 from permlm.data.decoding import TextFile, field_named
 from permlm.errors import DataError
+from permlm.formats.families import FAMILIES
 from permlm.model.heads import HeadConfig
 from permlm.runtime.batching import by_length, packed_batch
 from permlm.runtime.model import Model
@@ -60,6 +61,11 @@ class Task(ABC, Generic[E, Row]):
         self.model, self.tokenizer = model, model.tokenizer
         self.labels, self.settings = model.head.config.labels, model.head.config.settings
         self.seq_len: int = self.settings.get("seq_len", min(window_of(model), self.defaults["seq_len"]))
+
+    @staticmethod
+    def family_style(model: Model) -> dict[str, Any]:
+        """The fields of HeadConfig that every head of the model's family has."""
+        return {"transform": FAMILIES[model.network.config.family].head_style.get("transform", False)}
 
     @classmethod
     @abstractmethod

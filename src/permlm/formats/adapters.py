@@ -1,0 +1,68 @@
+"""A model as adapters over a base that is stored elsewhere."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from permlm.errors import FormatError
+from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, described
+from permlm.formats.tensors import read_tensors
+from permlm.model.adapters import add_adapters, is_adapter, merged
+from permlm.runtime.model import Base, Model, Pretraining
+from permlm.runtime.weights import NoInitialisation, check_tensor, fill_weights, rebuilt
+from permlm.storage import fields_of
+from permlm.text.tokenizer import SETTINGS_FILE
+from permlm.text.vocabulary import read_tokenizer
+
+
+@dataclass(frozen=True)
+class Unmerged:
+    """A model for adapters to be trained over, with those that it has already."""
+
+    model: Model  # the base's weights and any other trained ones, but no adapters
+    base: Base | None = None  # None if it has no name
+    frozen: Mapping[str, Tensor] = field(default_factory=dict)  # the base's weights
+    adapters: Mapping[str, Tensor] = field(default_factory=dict)
+    base_pretraining: Pretraining | None = None
+
+    def merge(self) -> Model:
+        model = self.model
+        return replace(
+            rebuilt(model, model.network.config, merged(model.weights() | dict(self.adapters))), card=model.card
+        )
+
+
+def checksum(weights: Mapping[str, Tensor]) -> str:
+    """Of the numbers alone, so that it holds whichever file format they came from."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].numpy().data)
+    return digest.hexdigest()
+
+
+def read_adapted(folder: Path, description: dict[str, Any], base: Base, loaded: Model) -> Unmerged:
+    frozen, path = loaded.weights(), folder / ADAPTER_FILE
+    FormatError.require(
+        checksum(frozen) == base.sha256,
+        f"{folder} holds adapters for other weights than {base.name} has now: their checksum differs. "
+        f'Put the earlier weights back, or name their folder or revision under "base" in {folder / MODEL_FILE}',
+    )
+    tokenizer = read_tokenizer(folder) if (folder / SETTINGS_FILE).is_file() else loaded.tokenizer
+    with fields_of(folder / MODEL_FILE):
+        model, shapes = described(description, tokenizer), described(description, tokenizer)
+        with torch.device("meta"), NoInitialisation():
+            add_adapters(shapes.network, base.rank)
+    trained, expected = read_tensors(path), shapes.weights()
+    extra = sorted(trained.keys() - expected.keys())
+    FormatError.require(not extra, f"{path} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}")
+    adapters = {}
+    for name in filter(is_adapter, expected):
+        FormatError.require(name in trained, f"{path} lacks the tensor {name}")
+        adapters[name] = check_tensor(trained[name], expected[name].shape, name, path).float()
+    return Unmerged(fill_weights(model, frozen | trained, path), base, frozen, adapters, loaded.pretraining)

@@ -1,0 +1,40 @@
+"""What the decoders share: they read from left to right, and score a text by its last token."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from permlm.errors import UnsupportedError
+from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, require_plain_head
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.runtime.model import Model, Pretraining
+
+
+class DecoderFamily(Family):
+    architecture: ClassVar[dict[str, Any]] = {
+        "causal": True,
+        "segments": "absolute",
+        "n_segments": 0,
+        "query_start": "mask",  # which takes no weight of its own; it is unused until the decoder is converted
+        "norm_first": True,
+        "activation_dropout": False,
+        "output_dropout": False,
+        "head_bias": False,
+    }
+    head_style: ClassVar = {"summary": "last", "pooler": False, "output_bias": False}
+    output_matrix = "lm_head.weight"
+    lm_names: ClassVar = {"head.output": "lm_head"}
+
+    def require_head(self, head: HeadConfig | None) -> None:
+        require_plain_head(head, self.class_prefix, "last")
+        UnsupportedError.require(not head or head.kind != "choice", f"its {self.class_prefix} has no head for choices")
+
+    def write_extras(self, model: Model, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        settings |= {"bos_token_id": model.tokenizer.special.cls, "eos_token_id": model.tokenizer.special.sep}
+
+    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+        return Pretraining("clm", seq_len=min(config.max_positions, 512))
+
+    def head_names(self, head: HeadConfig) -> dict[str, str]:
+        return SIMPLE_SPAN_HEAD | {"task.output": "score"}

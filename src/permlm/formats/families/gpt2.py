@@ -1,0 +1,86 @@
+"""GPT-2 as transformers stores it."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from permlm.formats.families.decoder import DecoderFamily
+from permlm.formats.families.family import ACTIVATION_NAMES, read_activation, require_settings
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.text.tokenizer import Tokenizer
+
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "n_layers": "n_layer",
+    "width": "n_embd",
+    "n_heads": "n_head",
+    "max_positions": "n_positions",
+}
+
+
+def _turned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its layers store their matrices as [in, out]."""
+    matrices = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+    return {name: x.T if name.endswith(matrices) and x.ndim == 2 else x for name, x in tensors.items()}
+
+
+class Gpt2(DecoderFamily):
+    model_type = "gpt2"
+    architecture: ClassVar = DecoderFamily.architecture | {
+        "positions": "absolute",
+        "attention_bias": True,
+        "attention_output_bias": True,
+    }
+    class_prefix = "GPT2"
+    lm_class = "GPT2LMHeadModel"
+    body = "transformer"
+    fused: ClassVar = {"c_attn": 3}
+    body_names: ClassVar = {
+        "embeddings.tokens": "wte",
+        "embeddings.positions": "wpe",
+        "layers.{}.attention_norm": "h.{}.ln_1",
+        "layers.{}.attention.query": "h.{}.attn.c_attn#0",
+        "layers.{}.attention.key": "h.{}.attn.c_attn#1",
+        "layers.{}.attention.value": "h.{}.attn.c_attn#2",
+        "layers.{}.attention.output": "h.{}.attn.c_proj",
+        "layers.{}.output_norm": "h.{}.ln_2",
+        "layers.{}.expand": "h.{}.mlp.c_fc",
+        "layers.{}.contract": "h.{}.mlp.c_proj",
+        "final_norm": "ln_f",
+    }
+
+    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        require_settings(settings, {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False})
+        require_settings(settings, {"add_cross_attention": False, "pruned_heads": {}})
+        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
+        return self.config(
+            **sizes,
+            head_width=sizes["width"] // max(1, sizes["n_heads"]),
+            ff_width=settings.get("n_inner") or 4 * sizes["width"],
+            activation=read_activation(settings, "activation_function", "gelu_new"),
+            norm_eps=settings.get("layer_norm_epsilon", 1e-5),
+            dropout=settings.get("resid_pdrop", 0.1),
+            tied_output=settings.get("tie_word_embeddings", True),
+            mask_id=0,
+            lm_head=lm_head,
+        )
+
+    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        self.require_head(head)
+        return {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()} | {
+            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], config.dropout),
+            "n_inner": config.ff_width,
+            "activation_function": ACTIVATION_NAMES[config.activation],
+            "layer_norm_epsilon": config.norm_eps,
+            "tie_word_embeddings": config.tied_output,
+        }
+
+    def head_names(self, head: HeadConfig) -> dict[str, str]:
+        return super().head_names(head) | ({"task.output": "classifier"} if head.kind == "token" else {})
+
+    def split(self, tensors: dict[str, Tensor], architecture: str) -> dict[str, Tensor]:
+        return super().split(_turned(tensors), architecture)
+
+    def join(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return _turned(super().join(tensors))

@@ -1,0 +1,100 @@
+"""Llama, SmolLM2 among them, as transformers stores it."""
+
+from typing import Any, ClassVar
+
+from permlm.formats.families.decoder import DecoderFamily
+from permlm.formats.families.family import (
+    ACTIVATION_NAMES,
+    HEAD_CLASSES,
+    read_activation,
+    read_rotary_base,
+    require_settings,
+)
+from permlm.model.config import NetworkConfig
+from permlm.model.heads import HeadConfig
+from permlm.text.tokenizer import Tokenizer
+
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "n_layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "ff_width": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+}
+
+
+class Llama(DecoderFamily):
+    model_type = "llama"
+    architecture: ClassVar = DecoderFamily.architecture | {
+        "positions": "rotary",
+        "norm": "rms",
+        "gated": True,
+        "ff_bias": False,
+    }
+    finetuning_dropout = 0.0
+    class_prefix = "Llama"
+    lm_class = "LlamaForCausalLM"
+    body = "model"
+    body_names: ClassVar = {
+        "embeddings.tokens": "embed_tokens",
+        "layers.{}.attention_norm": "layers.{}.input_layernorm",
+        "layers.{}.attention.query": "layers.{}.self_attn.q_proj",
+        "layers.{}.attention.key": "layers.{}.self_attn.k_proj",
+        "layers.{}.attention.value": "layers.{}.self_attn.v_proj",
+        "layers.{}.attention.output": "layers.{}.self_attn.o_proj",
+        "layers.{}.output_norm": "layers.{}.post_attention_layernorm",
+        "layers.{}.gate": "layers.{}.mlp.gate_proj",
+        "layers.{}.expand": "layers.{}.mlp.up_proj",
+        "layers.{}.contract": "layers.{}.mlp.down_proj",
+        "final_norm": "norm",
+    }
+    # From our fields to those of their settings that this family heeds. All are false by default.
+    switches: ClassVar[dict[str, str]] = {
+        "attention_bias": "attention_bias",
+        "attention_output_bias": "attention_bias",
+        "ff_bias": "mlp_bias",
+    }
+    default_head_width: ClassVar[int | None] = None
+    span_body: ClassVar = "transformer"  # the name of the body under a head for questions
+
+    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        require_settings(settings, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
+        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
+        base = settings.get("rope_theta", 10_000)
+        return self.config(
+            **sizes,
+            **{ours: bool(settings.get(theirs)) for ours, theirs in self.switches.items()},
+            **self.read_window(settings, min(sizes["n_layers"], 1001)),
+            head_width=settings.get("head_dim")
+            or self.default_head_width
+            or sizes["width"] // max(1, sizes["n_heads"]),
+            n_key_heads=settings.get("num_key_value_heads"),
+            activation=read_activation(settings, "hidden_act", "silu"),
+            norm_eps=settings.get("rms_norm_eps", 1e-6),
+            rotary_base=read_rotary_base(settings.get("rope_parameters"), settings.get("rope_scaling"), base),
+            tied_output=settings.get("tie_word_embeddings", False),
+            mask_id=0,
+            lm_head=lm_head,
+        )
+
+    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        self.require_head(head)
+        return {theirs: getattr(config, ours) for ours, theirs in (_SIZES | self.switches).items()} | {
+            **self.write_window(config),
+            "head_dim": config.head_width,
+            "num_key_value_heads": config.n_key_heads or config.n_heads,
+            "hidden_act": ACTIVATION_NAMES[config.activation],
+            "rms_norm_eps": config.norm_eps,
+            "rope_theta": config.rotary_base,
+            "tie_word_embeddings": config.tied_output,
+        }
+
+    def read_window(self, settings: dict[str, Any], n_layers: int) -> dict[str, Any]:
+        return {}
+
+    def write_window(self, config: NetworkConfig) -> dict[str, Any]:
+        return {}
+
+    def body_of(self, architecture: str) -> str:
+        return self.span_body if architecture.endswith(HEAD_CLASSES["span"]) else self.body

@@ -1,0 +1,9 @@
+"""XLM-R as transformers stores it: RoBERTa under another name, with a multilingual vocabulary."""
+
+from permlm.formats.families.roberta import Roberta
+
+
+class XlmRoberta(Roberta):
+    model_type = "xlm-roberta"
+    class_prefix = "XLMRoberta"
+    lm_class = "XLMRobertaForMaskedLM"

@@ -1,0 +1,51 @@
+"""Low-rank adapters (LoRA, Hu et al. 2021): a frozen matrix W acts as W + up · down."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from permlm.model.network import Network
+
+_DOWN, _UP = ".lora_down.weight", ".lora_up.weight"
+
+
+class AdaptedLinear(nn.Linear):
+    """It starts equal to the layer that it is made from, and shares that layer's weights under their own names."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.weight, self.bias = (
+            base.in_features,
+            base.out_features,
+            base.weight,
+            base.bias,
+        )
+        self.lora_down = nn.Linear(base.in_features, rank, bias=False)
+        self.lora_up = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.normal_(self.lora_down.weight, std=base.in_features**-0.5)
+        nn.init.zeros_(self.lora_up.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) + self.lora_up(self.lora_down(input))
+
+
+def add_adapters(network: Network, rank: int) -> None:
+    """To every linear layer in the stack."""
+    for owner in list(network.layers.modules()):
+        for name, child in owner.named_children():
+            if type(child) is nn.Linear:
+                setattr(owner, name, AdaptedLinear(child, rank))
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of a plain network that computes the same."""
+    result = {name: weight for name, weight in weights.items() if not is_adapter(name)}
+    for owner in (name.removesuffix(_UP) for name in weights if name.endswith(_UP)):
+        weight, up, down = (weights[owner + part].float() for part in (".weight", _UP, _DOWN))
+        result[f"{owner}.weight"] = torch.addmm(weight, up, down)
+    return result

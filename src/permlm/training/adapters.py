@@ -1,0 +1,27 @@
+"""Training low-rank adapters in place of the weights."""
+
+from permlm.formats.adapters import Unmerged
+from permlm.formats.loading import load_model, load_unmerged
+from permlm.model.adapters import add_adapters
+from permlm.runtime.model import Model
+from permlm.settings import FinetuneOptions, PretrainOptions
+
+
+def open_start(name: str, options: PretrainOptions | FinetuneOptions) -> Unmerged:
+    """The model that a run starts from."""
+    if options.lora:
+        return load_unmerged(name, options.revision, options.lora)
+    model = load_model(name, options.revision)
+    return Unmerged(model, base_pretraining=model.pretraining)
+
+
+def adapt(model: Model, start: Unmerged | None, rank: int) -> None:
+    """Freeze the weights that are still the base's own, and add adapters. Whatever is new stays trainable."""
+    frozen = model.weights() if start is None else start.frozen
+    for name, weight in model.network.named_parameters(prefix="network"):
+        weight.requires_grad_(name not in frozen or not weight.is_set_to(frozen[name]))
+    add_adapters(model.network, rank)
+    if start is not None:
+        model.base, weights = start.base, model.weights()
+        for name, factor in start.adapters.items():
+            weights[name].copy_(factor)
