@@ -30,7 +30,9 @@ def request(model, words, hidden, closed):
 
 def loss(model, problems, closed):
     requests = [request(model, words, hidden, closed) for words, hidden in problems]
-    asked = requests if model.objective.sees_right else [ScoringRequest(x.ids, np.arange(1, len(x.ids))) for x in requests]
+    asked = (
+        requests if model.objective.sees_right else [ScoringRequest(x.ids, np.arange(1, len(x.ids))) for x in requests]
+    )
     found = score_requests(model, enumerate(asked))
     total = sum(log_probs[np.isin(targets, requests[number].order)].sum() for number, targets, log_probs in found)
     return -total / sum(len(hidden) for _, hidden in problems)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import permlm
 from permlm.api import LanguageModel
 from permlm.formats.families import FAMILIES
 from permlm.kernels import apply_kernels, attention, remove_kernels
@@ -107,3 +108,10 @@ def gradients(network, batch, memory):
     output = network(batch, memory)
     network.loss(output.query, batch.tokens.gather(1, batch.targets), torch.ones_like(batch.targets).bool()).backward()
     return [output.query, *(weight.grad for weight in network.parameters() if weight.grad is not None)]
+
+
+def from_hub(name):
+    try:
+        return permlm.load(name)
+    except permlm.HubError as error:
+        pytest.skip(str(error))

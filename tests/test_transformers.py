@@ -11,50 +11,13 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from helpers import CHINESE, REFERENCE, close, joint, public_data, random_lm, same_weights
+from checkpoints import CONFIGS, DECODERS, MASKED, TEXT, saved
+from helpers import CHINESE, REFERENCE, close, from_hub, joint, public_data, random_lm, same_weights
 
 import permlm
 from permlm import PermlmError
 from permlm.formats.tensors import read_tensors
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "milk", "drink", "##s", ".", "北", "京"]
-BERT = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
-CONFIGS = {
-    "bert": lambda **more: hf.BertConfig(**BERT, max_position_embeddings=40, **more),
-    "roberta": lambda **more: hf.RobertaConfig(
-        **BERT, max_position_embeddings=42, type_vocab_size=1, layer_norm_eps=1e-5, **more
-    ),
-    "distilbert": lambda **more: hf.DistilBertConfig(
-        vocab_size=300, dim=16, n_layers=2, n_heads=2, hidden_dim=20, max_position_embeddings=40, **more
-    ),
-    "xlnet": lambda **more: hf.XLNetConfig(
-        vocab_size=500, d_model=16, n_layer=2, n_head=2, d_inner=20, clamp_len=3, **more
-    ),
-}
-TEXT = "the cat drinks milk."
-
-
-def saved(folder, family, kind, **more):
-    """A random model and a tokenizer, as transformers saves them."""
-    torch.manual_seed(0)
-    model = kind.from_config(CONFIGS[family](initializer_range=0.3, **more)).eval()
-    for name, weight in model.named_parameters():
-        if name.endswith("bias"):
-            weight.data.normal_(std=0.3)
-    model.save_pretrained(folder)
-    if family == "xlnet":
-        tokenizer = hf.AutoTokenizer.from_pretrained(REFERENCE / "hf-checkpoint")
-    elif family == "roberta":
-        from tokenizers.pre_tokenizers import ByteLevel
-
-        pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet()), "Ġc", "Ġm"]
-        tokenizer = hf.RobertaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("Ġ", "c"), ("Ġ", "m")])
-    else:
-        tokenizer = (hf.BertTokenizer if family == "bert" else hf.DistilBertTokenizer)(
-            {w: i for i, w in enumerate(WORDS)}
-        )
-    tokenizer.save_pretrained(folder)
-    return model, tokenizer
+from permlm.plugins import TASKS, names_in
 
 
 def agree_on_masked_text(lm, model, tokenizer):
@@ -69,7 +32,7 @@ def agree_on_masked_text(lm, model, tokenizer):
             close(lm.log_probs(ids, [2])[0], model(masked).logits[0, 2].log_softmax(0), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("family", MASKED)
 def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, family):
     model, tokenizer = saved(tmp_path / "in", family, hf.AutoModelForMaskedLM)
     agree_on_masked_text(lm := permlm.load(tmp_path / "in"), model, tokenizer)
@@ -107,6 +70,7 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
         "distilbert/distilbert-base-uncased",
         "google-bert/bert-base-chinese",
         "FacebookAI/roberta-base",
+        "answerdotai/ModernBERT-base",
         "sentence-transformers/all-MiniLM-L6-v2",
     ],
 )
@@ -121,13 +85,6 @@ def test_real_bert_family_weights_match_transformers(name):
         assert lm.fill("北<mask>是中国的首都。")[0].text == "北京是中国的首都。"
     else:
         assert lm.fill("The capital of France is <mask>.", candidates=["Rome", "Paris"])[0].fills == ["Paris"]
-
-
-def from_hub(name):
-    try:
-        return permlm.load(name)
-    except permlm.HubError as error:
-        pytest.skip(str(error))
 
 
 def agree_on_an_order(lm, model):
@@ -191,10 +148,10 @@ def test_a_pickle_is_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"model_type": "gpt2"}, {}, "architecture 'gpt2'"),
+        ({"model_type": "t5"}, {}, "architecture 't5'"),
         ({"attn_type": "uni"}, {}, "attn_type"),
         ({"same_length": True}, {}, "same_length"),
-        ({"ff_activation": "swish"}, {}, "ff_activation 'swish'"),
+        ({"ff_activation": "mish"}, {}, "ff_activation 'mish'"),
         ({"vocab_size": 400}, {}, "tokenizer has 500 tokens"),
         ({"n_layer": 2}, {}, "a layer more"),
         ({"n_layer": 10**9}, {}, "n_layers"),
@@ -296,8 +253,10 @@ def test_onnx_serves_any_batch_and_length_with_its_tokenizer(tmp_path, positions
     close(states[0, : len(packed.ids)], lm.hidden_states(packed.ids, packed.segments), 1e-4)
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-@pytest.mark.parametrize("task", ["classify", "regress", "tag", "qa", "choice"])
+@pytest.mark.parametrize(
+    ("task", "family"),
+    [(task, family) for task in names_in(TASKS) for family in CONFIGS if task != "choice" or family not in DECODERS],
+)
 def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, family, task):
     kinds = {"tag": "TokenClassification", "qa": "QuestionAnswering", "choice": "MultipleChoice"}
     kind = getattr(hf, f"AutoModelFor{kinds.get(task, 'SequenceClassification')}")
@@ -312,7 +271,7 @@ def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, fa
     packed = lm.tokenizer.pack(lm.tokenizer.encode(TEXT), lm.tokenizer.encode("cat"))
     ids, states = torch.tensor([packed.ids]), lm.hidden_states(packed.ids, packed.segments)[None]
     inputs = {"input_ids": ids} | (
-        {} if family == "distilbert" else {"token_type_ids": torch.tensor([packed.segments])}
+        {"token_type_ids": torch.tensor([packed.segments])} if lm.network.config.has_segments else {}
     )
     head, everywhere = lm._model.head, torch.ones_like(ids).bool()
     for theirs in (model, kind.from_pretrained(tmp_path / "out")):

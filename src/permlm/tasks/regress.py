@@ -47,9 +47,7 @@ class Regress(TableTask):
         style = cls.head_style(model, options)
         if not style.get("output_bias", True):  # an export would have no place for the offset
             spread = {"scale": float(np.sqrt(np.mean(values**2)))}
-        return HeadConfig(
-            "regress", "sequence", **style, **spread, settings=dict(first.columns)
-        )
+        return HeadConfig("regress", "sequence", **style, **spread, settings=dict(first.columns))
 
     def target(self, example: TableExample) -> float:
         return example.label or 0.0
