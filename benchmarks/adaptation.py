@@ -8,12 +8,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import permlm
 from permlm.data.corpus import Corpus
-from permlm.formats.loading import load_model
 from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.pretraining.heldout import HeldOut
+from permlm.pretraining.start import converted
 from permlm.pretraining.stream import Stream
-from permlm.settings import CorpusOptions
+from permlm.settings import CorpusOptions, PretrainOptions
 from permlm.text.store import TokenStore
 from permlm.training.world import World
 
@@ -25,14 +26,16 @@ def main():
     parser.add_argument("text")
     parser.add_argument("--tokens", type=int, default=4096, help="about this many, in evenly spaced windows")
     args = parser.parse_args()
-    original, adapted = load_model(args.original), load_model(args.adapted)
+    original, adapted = permlm.load(args.original)._model, permlm.load(args.adapted)._model
+    corpus = Corpus([args.text], CorpusOptions())
     with tempfile.TemporaryDirectory() as scratch:
-        store = TokenStore.write(Path(scratch, "store"), Corpus([args.text], CorpusOptions()), adapted.tokenizer, "")
+        store = TokenStore.write(Path(scratch, "store"), corpus, corpus.name, adapted.tokenizer, "")
 
         def held_out(model):
             return HeldOut(model, Stream(store.tokens), adapted.pretraining.seq_len, args.tokens)
 
-        untrained = replace(original, pretraining=replace(original.pretraining, objective="plm"))
+        untrained = converted(original, PretrainOptions()).place(original.network.device)
+        untrained.pretraining = replace(original.pretraining, objective="plm")
         rows = {"independent masks": original, "as a permutation model": untrained, "adapted": adapted}
         for name, model in rows.items():
             results = held_out(model).measure(World())

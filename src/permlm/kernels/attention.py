@@ -1,4 +1,4 @@
-"""`Attention.attend`, by the fastest kernel that can do the work."""
+"""`Attention.attend`, by the fastest kernel that can do the work. Each hands on to the next what it cannot take."""
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +20,14 @@ def attend(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attenti
         return Attention.attend(self, query_BNQH, seen, layout)
     if not query_BNQH.is_cpu or torch.compiler.is_compiling():  # the tiles depend on the data, and would not compile
         return fused(self, query_BNQH, seen, layout)
-    kernel = compiled if native.can_attend(_operands(self, query_BNQH, seen), layout) else tiled
-    return kernel(self, query_BNQH, seen, layout)
+    return compiled(self, query_BNQH, seen, layout)
 
 
 def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
-    if self.right_gate is not None or _is_windowed(layout):
+    operands = _operands(self, query_BNQH, seen)
+    if not native.can_attend(operands, layout) or self.right_gate is not None or _is_windowed(layout):
         return tiled(self, query_BNQH, seen, layout)
-    return _finished(native.attend(_operands(self, query_BNQH, seen), layout, _rate(self)), layout)
+    return _finished(native.attend(operands, layout, _rate(self)), layout)
 
 
 def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
