@@ -91,9 +91,8 @@ def main():
         rounds = [[seconds(side) for side in sides] for _ in range(args.rounds)]
         ours, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
         ratios = [peer / own for own, peer in rounds]
-        print(
-            f"{name}: {ours:.2f} s against {theirs:.2f} s, {statistics.median(ratios):.1f}× ({min(ratios):.1f}-{max(ratios):.1f})"
-        )
+        spread = f"{statistics.median(ratios):.1f}× ({min(ratios):.1f}-{max(ratios):.1f})"
+        print(f"{name}: {ours:.2f} s against {theirs:.2f} s, {spread}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import safetensors.torch
 import permlm
 
 BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-base-chinese"}
-OPTIONS = {"lora": 16, "batch_size": 5, "precision": "bf16", "dropout": 0, "optimizer": "muon", "lr": 4e-3}
+OPTIONS = {"lora": 16, "batch_size": 5, "micro_batch": 5, "precision": "bf16", "dropout": 0, "optimizer": "muon"}
 
 
 def pack(run, folder):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import regex
 import torch
+from checkpoints import language_model
 from helpers import REFERENCE, close, json_rows, letters, public_data, random_model
 
 import permlm
@@ -256,3 +257,15 @@ def test_a_collapsed_classifier_gets_a_warning(tmp_path, cli):
     (data := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"same text,{i % 2}\n" for i in range(20)))
     messages = cli("finetune", data, "--size", "tiny", "--task", "classify", "--out", tmp_path / "run", "--steps", 1)[2]
     assert "collapsed" in messages
+
+
+@pytest.mark.parametrize("family", ["modernbert", "qwen3"])
+@pytest.mark.parametrize("task", names_in(TASKS))
+def test_every_task_trains_adapters_over_the_newer_families(tmp_path, cli, family, task):
+    language_model(tmp_path / "base", family)
+    data = data_file(tmp_path, task)
+    permlm.finetune(
+        tmp_path / "base", data, task, tmp_path / "run", lora=2, steps=12, batch_size=32, lr=0.01, log_every=1
+    )
+    losses = [row["loss"] for row in json_rows((tmp_path / "run/metrics.jsonl").read_text())]
+    assert losses[-1] < losses[0] and len(cli("predict", tmp_path / "run", data)[1].splitlines()) == 32

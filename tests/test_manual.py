@@ -29,9 +29,11 @@ def commands(page):
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch, corpus):
+def files(tmp_path, monkeypatch, corpus, run):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(evaluation, "_TARGETS", 12)
+    for name in ("english", "chinese"):  # stand-ins, which need no download
+        shutil.copytree(run, name)
     Path("texts").mkdir()
     shutil.copy(corpus, "texts")
     for name in ("valid.txt", "sentences.txt"):

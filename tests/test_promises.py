@@ -134,3 +134,13 @@ def test_the_first_releases_program_resumes_every_kind_of_run_and_gets_its_answe
     assert_alike(released.answers(), json.loads(Path("answers.json").read_text()))
     assert capsys.readouterr().err.count("from step 2") == 22
     assert [permlm.load(family).network.config.family for family in released.FAMILIES] == released.FAMILIES
+
+
+def test_version_2_models_adapters_and_runs_open_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(TESTS / "stored" / "v2", tmp_path / "v2"))
+    expected = json.loads(Path("expected.json").read_text())
+    for name in ("base", "run", "masked"):
+        close(permlm.load(name).score(expected["text"], context="the").log_prob, expected[name], 1e-4)
+    close(permlm.load("classifier").predict(expected["text"])["probability"], expected["classifier"])
+    permlm.pretrain(TESTS / "stored/v1/text.txt", "run", init="base", lora=1, steps=2, seq_len=16, batch_size=5)
+    assert [row["step"] for row in json_rows(Path("run/metrics.jsonl").read_text())] == [1, 2]

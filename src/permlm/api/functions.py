@@ -22,7 +22,8 @@ def load(
     """Open a model.
 
     Args:
-        model: A permlm or transformers folder, a Hugging Face name, or the authors' TensorFlow folder or zip.
+        model: "english" or "chinese", a permlm or transformers folder, a Hugging Face name, or the authors'
+            TensorFlow folder or zip.
         device: "cpu", "cuda", "cuda:N" or "mps". "auto" takes the best there is.
         precision: Of the arithmetic: "fp32", "bf16" or "fp16". The weights stay float32.
         revision: A branch, tag or commit of a Hugging Face model.

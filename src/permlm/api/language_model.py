@@ -82,7 +82,7 @@ class LanguageModel:
         return all_log_probs(self._model, ScoringRequest(np.array(tokens), np.array(order, dtype=np.int64)))
 
     def hidden_states(self, ids: Iterable[int], segments: Iterable[int] | None = None) -> Tensor:
-        """[ids, width]: the content stream, with every token seeing every other.
+        """[ids, width]: the content stream. Every token sees every other; in a decoder, those on its left.
 
         Args:
             ids: Token ids, to which nothing is added.

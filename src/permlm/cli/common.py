@@ -15,7 +15,10 @@ T = TypeVar("T")
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Flags = Annotated[T | None, Parameter(name="*")]  # one flag for each field of an Options class
-Model = Annotated[str, Parameter(help="A permlm or transformers folder, a Hugging Face name, or a TensorFlow release.")]
+Model = Annotated[
+    str,
+    Parameter(help="english, chinese, a permlm or transformers folder, a Hugging Face name, or a TensorFlow release."),
+]
 Corpus = Annotated[
     list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")
 ]

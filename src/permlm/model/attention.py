@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from permlm.model.cache import KeyValues
 from permlm.model.config import NetworkConfig
+from permlm.model.conversion import gate_scores
 from permlm.model.layout import AttentionLayout
 from permlm.model.parts import make_norm
 from permlm.model.positions import sinusoid_index
@@ -66,10 +67,7 @@ class Attention(nn.Module):
 
     def attend(self, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> tuple[Tensor, Tensor | None]:
         scores_BNQK = self.scores(query_BNQH, seen, layout) * self.config.head_width**-0.5
-        if self.right_gate is not None:
-            scores_BNQK = (
-                scores_BNQK + self.right_gate[:, None, None] * (distances(layout.queries, layout.keys) < 0)[:, None]
-            )
+        scores_BNQK = scores_BNQK if self.right_gate is None else scores_BNQK + gate_scores(self.right_gate, layout)
         visible_B1QK = layout.visible()
         weights_BNQK = scores_BNQK.masked_fill(~visible_B1QK, torch.finfo(scores_BNQK.dtype).min).softmax(-1)
         # A query with nothing to see has spread its weight over hidden keys, its own token among them.

@@ -1,4 +1,4 @@
-"""Two ways to make a pretrained network start out well as a permutation model."""
+"""Ways to make a pretrained network start out well as a permutation model."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from permlm.model.batch import Batch
-from permlm.model.ranks import TokenIndex, visible
+from permlm.model.layout import AttentionLayout
+from permlm.model.ranks import TokenIndex, distances, visible
 
 
 def with_placeholders(batch: Batch, mask_id: int) -> Batch:
@@ -37,3 +38,8 @@ def left_neighbours(query: TokenIndex, keys: TokenIndex, tokens_BK: Tensor) -> t
     query = replace(query, positions=query.positions - 1)
     is_left_BPK = visible(query, keys, window=0)
     return query, is_left_BPK.any(2), tokens_BK.gather(1, is_left_BPK.byte().argmax(2))
+
+
+def gate_scores(gate_N: Tensor, layout: AttentionLayout) -> Tensor:
+    """[B, N, Q, K]: each head's gate at the keys on a query's right, which a decoder has never seen."""
+    return gate_N[:, None, None] * (distances(layout.queries, layout.keys) < 0)[:, None]

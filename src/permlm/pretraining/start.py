@@ -106,7 +106,7 @@ def converted(model: Model, options: PretrainOptions) -> Model:
     start = {"network.embeddings.query_start": weights["network.embeddings.tokens.weight"].mean(0)}
     for layer in range(config.n_layers):
         start[f"network.layers.{layer}.attention.right_gate"] = torch.full([config.n_heads], _CLOSED_GATE)
-    return rebuilt(model, config, weights | start)
+    return rebuilt(model, config, start | weights)
 
 
 def frozen_copy(model: Model, pretraining: Pretraining) -> Model:

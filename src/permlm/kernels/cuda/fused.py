@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.kernels.operands import Terms, once_per_layout, other_segment
+from permlm.model.conversion import gate_scores
 from permlm.model.layout import AttentionLayout
 from permlm.model.positions import sinusoid_index
 from permlm.model.ranks import distances
@@ -22,8 +23,7 @@ def attend_fused(terms: Terms, layout: AttentionLayout, rate: float, right_gate_
         if terms.segment_score is not None and other_B1QK is not None:
             bias_BNQK = bias_BNQK.addcmul_(terms.segment_score[..., None], other_B1QK)
     if right_gate_N is not None:
-        is_right_B1QK = (distances(layout.queries, layout.keys) < 0)[:, None]
-        bias_BNQK = bias_BNQK + right_gate_N.to(bias_BNQK.dtype)[:, None, None] * is_right_B1QK
+        bias_BNQK = bias_BNQK + gate_scores(right_gate_N.to(bias_BNQK.dtype), layout)
     return F.scaled_dot_product_attention(terms.content_query, terms.key, terms.value, bias_BNQK, rate, scale=1.0)
 
 

@@ -12,6 +12,7 @@ from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
 from permlm.model.attention import Attention
 from permlm.model.cache import KeyValues
+from permlm.model.conversion import gate_scores
 from permlm.model.layout import AttentionLayout
 from permlm.model.objectives import Objective
 from permlm.model.positions import sinusoid_index
@@ -134,6 +135,8 @@ def split_scores(
     _, weights_BNQK = attention.attend(query_BNQH, seen, replace(layout, need_weights=True))
     assert weights_BNQK is not None
     found = {"weights": weights_BNQK, "content_on_content": scale * query_BNQH @ seen.key.mT}
+    if attention.right_gate is not None:
+        found["right_gate"] = gate_scores(attention.right_gate, layout)
     if seen.distance_key is None:
         return found
     u_N1H, v_N1H = scale * attention.biases.content[:, None], scale * attention.biases.position[:, None]

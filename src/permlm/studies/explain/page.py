@@ -18,6 +18,7 @@ _TERM_TITLES = {
     "u_on_content": "u on content, u·k",
     "v_on_position": "v on position, v·r",
     "segment": "segment",
+    "right_gate": "gate on the right side",
 }
 
 
@@ -159,7 +160,7 @@ def _model(found: Inspection) -> list[Section]:
         "Terms are divided by √H, and only differences within a row count.",
     ]
     if "segment" not in found.terms:
-        lines.append("With absolute positions there is one term: q and k carry position and segment themselves.")
+        lines.append("Without relative positions, q and k carry position and segment themselves.")
     elif not found.terms["segment"].any():
         lines.append("The text is one segment, so the segment term tells no keys apart; try --second-segment.")
     return [
