@@ -55,6 +55,21 @@ def test_a_decoder_scores_generates_and_goes_back_as_in_transformers(tmp_path, f
     )
 
 
+def test_a_decoder_with_a_sentencepiece_vocabulary_that_adds_its_start_token(tmp_path):
+    peer, _ = language_model(tmp_path, "mistral", bos_token_id=1, eos_token_id=2)
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thecadrinksml.", "▁c", "▁t", "▁m"]
+    merges = [("▁", "c"), ("▁", "t"), ("▁", "m")]
+    tokenizer = hf.LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, merges, add_bos_token=True)
+    tokenizer.save_pretrained(tmp_path)
+    lm, text = permlm.load(tmp_path), "the cat drinks café"
+    own = agree_from_left_to_right(lm, peer, tokenizer, text)
+    assert lm.tokenizer.decode(lm.tokenizer.encode(text)) == text
+    assert lm.tokenizer.pack(lm.tokenizer.encode(text)).ids == tokenizer.encode(text)
+    after = lm.score("cat drinks café", context="the")
+    close(after.log_prob, own[-after.n_tokens :].sum(), 1e-4)
+    assert after.n_tokens == len(own) - len(lm.tokenizer.encode("the"))
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_real_decoders_match_transformers(name):
     lm, text = from_hub(name), "In 1984,  the café sold 1,250 crêpes — 北京\n\tcalled. " * 5

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     SIMPLE_SPAN_HEAD,
+    USUAL_SIZES,
     Family,
     read_activation,
     require_plain_head,
@@ -56,13 +57,7 @@ class Bert(Family):
         "head.transform": "cls.predictions.transform.dense",
         "head.norm": "cls.predictions.transform.LayerNorm",
     }
-    keys: ClassVar = {
-        "n_layers": "num_hidden_layers",
-        "width": "hidden_size",
-        "n_heads": "num_attention_heads",
-        "ff_width": "intermediate_size",
-        "max_positions": "max_position_embeddings",
-    }
+    keys: ClassVar = USUAL_SIZES
     activation_key: ClassVar = "hidden_act"
     dropout_keys: ClassVar = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
@@ -72,7 +67,6 @@ class Bert(Family):
         sizes = {ours: settings[theirs] for ours, theirs in self.keys.items()}
         return self.config(
             **sizes,
-            vocab_size=settings["vocab_size"],
             head_width=sizes["width"] // max(1, sizes["n_heads"]),
             activation=read_activation(settings, self.activation_key),
             norm_eps=settings.get("layer_norm_eps", 1e-12),

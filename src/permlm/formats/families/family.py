@@ -23,6 +23,15 @@ ACTIVATIONS = {
 }
 ACTIVATION_NAMES = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
 SIMPLE_SPAN_HEAD = {"task.start": "qa_outputs#0", "task.end": "qa_outputs#1"}
+# From our sizes to the names that most families have for them.
+USUAL_SIZES = {
+    "vocab_size": "vocab_size",
+    "n_layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "ff_width": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+}
 HEAD_CLASSES = {
     "sequence": "ForSequenceClassification",
     "choice": "ForMultipleChoice",

@@ -6,6 +6,7 @@ from permlm.formats.families.decoder import DecoderFamily
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     HEAD_CLASSES,
+    USUAL_SIZES,
     read_activation,
     read_rotary_base,
     require_settings,
@@ -13,15 +14,6 @@ from permlm.formats.families.family import (
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.text.tokenizer import Tokenizer
-
-_SIZES = {
-    "vocab_size": "vocab_size",
-    "n_layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "n_heads": "num_attention_heads",
-    "ff_width": "intermediate_size",
-    "max_positions": "max_position_embeddings",
-}
 
 
 class Llama(DecoderFamily):
@@ -60,7 +52,7 @@ class Llama(DecoderFamily):
 
     def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         require_settings(settings, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
-        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
+        sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
         base = settings.get("rope_theta", 10_000)
         return self.config(
             **sizes,
@@ -80,7 +72,7 @@ class Llama(DecoderFamily):
 
     def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
         self.require_head(head)
-        return {theirs: getattr(config, ours) for ours, theirs in (_SIZES | self.switches).items()} | {
+        return {theirs: getattr(config, ours) for ours, theirs in (USUAL_SIZES | self.switches).items()} | {
             **self.write_window(config),
             "head_dim": config.head_width,
             "num_key_value_heads": config.n_key_heads or config.n_heads,

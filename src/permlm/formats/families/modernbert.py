@@ -6,6 +6,7 @@ from torch import Tensor
 
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
+    USUAL_SIZES,
     Family,
     read_activation,
     read_local_layers,
@@ -19,16 +20,8 @@ from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
-_SIZES = {
-    "vocab_size": "vocab_size",
-    "n_layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "n_heads": "num_attention_heads",
-    "ff_width": "intermediate_size",
-}
 # Ours, theirs and their default.
 _SETTINGS = [
-    ("max_positions", "max_position_embeddings", 8192),
     ("norm_eps", "norm_eps", 1e-5),
     ("norm_bias", "norm_bias", False),
     ("attention_bias", "attention_bias", False),
@@ -86,7 +79,7 @@ class ModernBert(Family):
 
     def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         require_settings(settings, {"classifier_activation": settings.get("hidden_activation", "gelu")})
-        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
+        sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
         n_layers, every = min(sizes["n_layers"], 1001), settings.get("global_attn_every_n_layers", 3)
         kinds = settings.get("layer_types") or [
             "sliding_attention" if n % every else "full_attention" for n in range(n_layers)
@@ -111,7 +104,7 @@ class ModernBert(Family):
 
     def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
         require_plain_head(head, self.class_prefix, "first", "mean")
-        settings = {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()}
+        settings = {theirs: getattr(config, ours) for ours, theirs in USUAL_SIZES.items()}
         settings |= {theirs: getattr(config, ours) for ours, theirs, _ in _SETTINGS}
         bases = {"full_attention": config.rotary_base, "sliding_attention": config.local_rotary_base}
         return settings | {
