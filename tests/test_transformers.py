@@ -20,13 +20,13 @@ from permlm.formats.tensors import read_tensors
 from permlm.plugins import TASKS, names_in
 
 
-def agree_on_masked_text(lm, model, tokenizer):
+def agree_on_masked_text(lm, model, tokenizer, of_states=1e-4):
     inputs = tokenizer(TEXT, "北京", return_tensors="pt")
     ids, segments = inputs["input_ids"][0].tolist(), inputs.get("token_type_ids")
     assert lm.tokenizer.pack(*lm.tokenizer.encode_batch([TEXT, "北京"])).ids == ids
     with torch.no_grad():
         states = model.base_model(**inputs).last_hidden_state[0]
-        close(lm.hidden_states(ids, None if segments is None else segments[0]), states, 1e-4)
+        close(lm.hidden_states(ids, None if segments is None else segments[0]), states, of_states)
         if lm.network.config.lm_head:
             masked = torch.tensor([[*ids[:2], tokenizer.mask_token_id, *ids[3:]]])
             close(lm.log_probs(ids, [2])[0], model(masked).logits[0, 2].log_softmax(0), 1e-4)
@@ -77,7 +77,8 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
 def test_real_bert_family_weights_match_transformers(name):
     lm = from_hub(name)
     kind = hf.AutoModelForMaskedLM if lm.network.config.lm_head else hf.AutoModel
-    agree_on_masked_text(lm, kind.from_pretrained(name).eval(), hf.AutoTokenizer.from_pretrained(name))
+    of_states = 1e-3 if "ModernBERT" in name else 1e-4  # a few of its features are far larger than 1
+    agree_on_masked_text(lm, kind.from_pretrained(name).eval(), hf.AutoTokenizer.from_pretrained(name), of_states)
     if "MiniLM" in name:
         with pytest.raises(PermlmError, match="no language-model head"):
             lm.fill("a <mask>")

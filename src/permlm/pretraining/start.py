@@ -27,7 +27,7 @@ from permlm.settings import MAX_SEQ_LEN, PretrainOptions
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
-_CLOSED_GATE = -8.0  # a key on the right starts with e⁻⁸ of the weight that it would have
+_CLOSED_GATE = -16.0  # GPT-2's scores are so large that at -8 the keys on the right still cost it a nat
 _VECTOR_LENGTH = 2.8  # of a new token's embedding, which is also the spread of the first logits
 
 

@@ -11,8 +11,11 @@ _SHORTEST_WINDOW = 128
 
 
 def window_of(model: Model) -> int:
-    config = model.network.config
-    return min(config.position_limit or 0, MAX_SEQ_LEN) or max(model.pretraining.longest_seq_len, _SHORTEST_WINDOW)
+    trained, config = max(model.pretraining.longest_seq_len, _SHORTEST_WINDOW), model.network.config
+    if config.position_limit is None:
+        return trained
+    # A masked model learns open-ended text in its conversion alone, and gets worse far beyond the lengths seen there.
+    return min(trained, longest_pass(model)) if config.placeholders else longest_pass(model)
 
 
 def longest_pass(model: Model) -> int:
