@@ -1,7 +1,7 @@
 """Make a model that comes with permlm: train adapters over its base, and store them in 16 bits in the package.
 
-    python recipes/ready_model.py english corpus-en/train-0[01].txt novels/train.txt --minutes 84
-    python recipes/ready_model.py chinese corpus-zh/train-*.txt --minutes 20
+    python recipes/ready_model.py english corpus-en/train-0[01].txt novels/train.txt --minutes 80
+    python recipes/ready_model.py chinese corpus-zh/train-*.txt --minutes 18
 
 The same command resumes the run. `--init english` trains the present adapters further. The model's card, README.md,
 is kept: measure the new model, and write its budget and figures there.

@@ -48,3 +48,11 @@ def test_texts_are_short_and_long_with_gaps_or_open_ended_and_any_part_of_a_step
     parts = [job.make_batch(11, range(row, row + 1)) for row in range(5)]
     close(sum(job(part, None)[0] for part in parts), job(batch, None)[0], 1e-2)
     assert sum(part.weight for part in parts) == batch.weight
+
+
+@pytest.mark.parametrize(
+    ("options", "placeholders"), [({"reuse_len": 8}, False), ({"recipe": "paper"}, True), ({"seq_len": 4}, True)]
+)
+def test_a_masked_model_still_takes_the_other_recipes_flags(tmp_path, corpus, monkeypatch, options, placeholders):
+    job = job_of(tmp_path, corpus, monkeypatch, "bert", **options)
+    assert job.model.network.config.placeholders == placeholders

@@ -34,7 +34,7 @@ def terms_of(attention: Attention, query_BNQH: Tensor, seen: KeyValues, layout: 
 
     def asking(bias_NH: Tensor) -> Tensor:
         """(q + bias) / √H, in one pass."""
-        return torch.add((bias_NH * scale).to(query_BNQH.dtype)[:, None], query_BNQH, alpha=scale)
+        return torch.add((bias_NH * scale).to(query_BNQH.dtype).unsqueeze(1), query_BNQH, alpha=scale)
 
     biases = attention.biases
     terms = Terms(asking(biases.content), seen.key, seen.value, asking(biases.position), seen.distance_key)

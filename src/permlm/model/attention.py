@@ -35,8 +35,8 @@ class Attention(nn.Module):
         self.key = nn.Linear(config.width, shared, bias=config.attention_bias)
         self.value = nn.Linear(config.width, shared, bias=config.attention_bias)
         self.output = nn.Linear(inner, config.width, bias=config.attention_output_bias)
-        self.query_norm = make_norm(config, config.head_width, wanted=config.query_key_norm)
-        self.key_norm = make_norm(config, config.head_width, wanted=config.query_key_norm)
+        self.query_norm = make_norm(config, config.head_width) if config.query_key_norm else None
+        self.key_norm = make_norm(config, config.head_width) if config.query_key_norm else None
         self.right_gate = nn.Parameter(torch.empty(config.n_heads)) if config.right_gate else None
         self.dropout = nn.Dropout(config.dropout)
         if config.relative:
@@ -55,15 +55,16 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, KeyValues]:
         key_BNTH, value_BNTH = self.keys_and_values(content_BTD)
         seen = past.append_keys(rotate(key_BNTH, layout.key_rotation), value_BNTH)
-        query_BNQH = rotate(self.query_norm(self.heads(self.query(x_BQD))), layout.query_rotation)
+        query_BNQH = rotate(self.heads(self.query(x_BQD), self.query_norm), layout.query_rotation)
         return query_BNQH, seen.for_heads(self.config.n_heads)
 
     def keys_and_values(self, content_BTD: Tensor) -> tuple[Tensor, Tensor]:
         """They come from the content stream alone: nothing ever attends to the query stream."""
-        return self.key_norm(self.heads(self.key(content_BTD))), self.heads(self.value(content_BTD))
+        return self.heads(self.key(content_BTD), self.key_norm), self.heads(self.value(content_BTD))
 
-    def heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.config.head_width)).transpose(-3, -2)
+    def heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        x = x.view(*x.shape[:-1], x.shape[-1] // self.config.head_width, self.config.head_width).transpose(-3, -2)
+        return x if norm is None else norm(x)
 
     def attend(self, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> tuple[Tensor, Tensor | None]:
         scores_BNQK = self.scores(query_BNQH, seen, layout) * self.config.head_width**-0.5

@@ -100,7 +100,9 @@ def converted(model: Model, options: PretrainOptions) -> Model:
     if was.uses_query_stream or not objective.uses_query_stream:
         return model
     if not config.causal:
-        return rebuilt(model, replace(config, placeholders=config.query_start == "mask" and was.sees_right), weights)
+        # The second part of a window with a reused first part has no context of rank 0 for placeholders to join.
+        placeholders = config.query_start == "mask" and was.sees_right and not options.reuse_len
+        return rebuilt(model, replace(config, placeholders=placeholders), weights)
     # Rotary decoders all but ignore the keys on their right at first. GPT-2 is thrown by them.
     config = replace(config, query_start="left", right_gate=config.positions == "absolute")
     start = {"network.embeddings.query_start": weights["network.embeddings.tokens.weight"].mean(0)}

@@ -36,7 +36,7 @@ def attend_tiled(terms: Terms, layout: AttentionLayout, rate: float) -> Tensor:
 
 
 def _at_queries(x: Tensor, tile: Tile) -> Tensor:
-    return x[tile.rows, :, tile.queries]
+    return x if tile.is_whole else x[tile.rows, :, tile.queries]
 
 
 def _at_keys(x: Tensor, tile: Tile) -> Tensor:

@@ -1,7 +1,7 @@
 """Cutting an attention into tiles, each with just the masks that it needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -27,11 +27,13 @@ class Tile:
     other_segment: Tensor | None  # [B, 1, Q, K]: 0 or 1
     band: slice | Tensor  # [R]: the rows of the distance keys that the tile meets
     band_index: Tensor | None  # [B, 1, Q, K], into the band; None if it is Q - 1 - q + k, which needs no look-up
+    is_whole: bool = False  # it has all rows and queries, as in a step of generation
 
 
 @once_per_layout
 def tiles_of(layout: AttentionLayout, n_heads: int, is_relative: bool) -> list[Tile]:
-    return [_tile(layout, rows, queries, is_relative) for rows, queries in _blocks(layout, n_heads)]
+    tiles = [_tile(layout, rows, queries, is_relative) for rows, queries in _blocks(layout, n_heads)]
+    return [replace(tiles[0], is_whole=True)] if len(tiles) == 1 else tiles
 
 
 def _blocks(layout: AttentionLayout, n_heads: int) -> Iterator[tuple[slice, slice]]:
