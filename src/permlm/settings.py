@@ -49,6 +49,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "eval_every": (1, 10**12),
     "vocab_size": (16, 10**6),
     "predict_fraction": (1e-3, 1),
+    "teacher_share": (0, 1),
+    "gap_share": (0, 1),
     "max_examples": (2, 10**12),
     "seeds": (1, 100),
     "other_fraction": (1e-3, 1),
@@ -258,6 +260,12 @@ class PretrainOptions(RecipeOptions, AdapterOptions):
     """With --init: a term to add to the vocabulary, or a file with one term a line."""
     objective: ObjectiveName | None = None
     """plm is permutation modelling (the default), clm left-to-right and mlm masked modelling."""
+    teacher: str | None = None
+    """In a conversion: a decoder whose predictions teach open-ended text. It may have another tokenizer."""
+    teacher_share: float | None = None
+    """In a conversion: the share of a label that a teacher gives. The true token is the rest. Default: 0.7."""
+    gap_share: float | None = None
+    """In a conversion: the share of the rows that have gaps. The others are open-ended. Default: 0.4."""
 
 
 @dataclass(frozen=True, kw_only=True)

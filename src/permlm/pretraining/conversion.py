@@ -1,10 +1,11 @@
 """The recipe that turns a masked model or a decoder into a permutation model.
 
 It teaches gaps and open-ended text together, on texts of several lengths. Trained on the true tokens alone, a model
-gets worse outside the corpus's domain. So wherever the frozen base can answer, its distribution is most of the label:
-a masked model's in gaps, and a decoder's from left to right.
+gets worse outside the corpus's domain. So wherever a teacher can answer, its distribution is most of the label. The
+frozen base is one teacher, and `--teacher` may name a decoder as another.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
@@ -13,30 +14,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.model.batch import Batch
 from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.spans import word_starts
+from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import Instance, Window, Windows
 from permlm.runtime.model import Model
 from permlm.training.job import TrainingBatch
 
-_GAP_ROWS = (True, False, True, False, False)  # rows take these turns; the others are open-ended
 _TEXTS_IN_A_ROW = (1, 2, 2, 4, 4, 4, 8)
 _SHORTEST_TEXT = 12  # tokens
 _LINE_SEARCH = 512  # tokens
-_GAP_WEIGHT = 4.0  # of a target in a gap, of which there are few
-_TAUGHT_STEPS = 3  # of each gap; each costs a masked base a pass
-_TAUGHT_SHARE = 0.7  # of a label, where the base gives one
+_GAP_WEIGHT = 4  # of a target in a gap, of which there are few
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Mix:
+    gap_share: float = 0.4  # of the rows; the others are open-ended
+    teacher_share: float = 0.7  # of a label, where a teacher gives one
+
+    def has_gaps(self, row: int) -> bool:
+        """The rows with gaps are evenly spaced."""
+        return math.ceil(round((row + 1) * self.gap_share, 6)) > math.ceil(round(row * self.gap_share, 6))
 
 
 @dataclass(frozen=True)
 class MixedBatch(TrainingBatch):
     """Gaps and open-ended texts go through the network apart, because their shapes differ."""
 
+    has_gaps: bool = False
     others: tuple[TrainingBatch, ...] = ()
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
@@ -46,22 +55,24 @@ class MixedBatch(TrainingBatch):
 
 class ConversionJob(PretrainingJob):
     def __init__(
-        self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray, base: Model | None
+        self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray, mix: Mix, teachers: list[Teacher]
     ) -> None:
+        """Of two teachers of one kind, the first serves."""
         super().__init__(model, windows, held_out, unigram)
-        self.base = base
+        self.mix = mix
+        self.gap_teacher = next((each for each in teachers if isinstance(each, MaskedTeacher)), None)
+        self.open_teacher = next((each for each in teachers if isinstance(each, DecoderTeacher)), None)
 
     def make_batch(self, step: int, rows: range) -> MixedBatch:
         parts = []
         for has_gaps in (True, False):
             numbers = [step * self.windows.n_rows + row for row in rows]
-            own = [number for number in numbers if _GAP_ROWS[number % len(_GAP_ROWS)] == has_gaps]
-            if own:
+            if own := [number for number in numbers if self.mix.has_gaps(number) == has_gaps]:
                 parts.append(self._part(step, own, has_gaps))
         weight, n_tokens = sum(part.weight for part in parts), sum(part.n_tokens for part in parts)
-        return MixedBatch(parts[0].inputs, parts[0].answers, weight, n_tokens, tuple(parts[1:]))
+        return replace(parts[0], weight=weight, n_tokens=n_tokens, others=tuple(parts[1:]))
 
-    def _part(self, step: int, numbers: list[int], has_gaps: bool) -> TrainingBatch:
+    def _part(self, step: int, numbers: list[int], has_gaps: bool) -> MixedBatch:
         """Each row's tokens are shared out among texts of one length, so nothing is spent on padding."""
         windows, seq_len = self.windows, self.windows.recipe.seq_len
         n_texts = int(np.random.default_rng([windows.seed, step, has_gaps]).choice(_TEXTS_IN_A_ROW))
@@ -72,9 +83,8 @@ class ConversionJob(PretrainingJob):
             start = self._start(rng, number * max(_TEXTS_IN_A_ROW) + text)
             instances.append((self._gaps if has_gaps else self._open_ended)(rng, start, seq_len // n_texts))
         batch = windows.collate(instances)
-        weight = _GAP_WEIGHT if has_gaps else 1.0
-        answers = batch.answers | {"weights": weight * batch.answers["counted"]}
-        return replace(batch, answers=answers | self._taught(batch, has_gaps), weight=round(weight * batch.weight))
+        weight = batch.weight * (_GAP_WEIGHT if has_gaps else 1)
+        return MixedBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
 
     def _start(self, rng: np.random.Generator, number: int) -> int:
         """Steps of the golden ratio cover the corpus evenly. Most texts start with a line, as users' texts do."""
@@ -95,7 +105,7 @@ class ConversionJob(PretrainingJob):
         targets = np.sort(windows.draw_targets(rng, window, count))
         ranks, kind = np.zeros(length, dtype=np.int64), rng.random()
         for gap in np.split(targets, np.flatnonzero(np.diff(targets) > 1) + 1):
-            order = gap if kind < 0.85 else rng.permutation(gap)
+            order = gap if kind < 0.7 else rng.permutation(gap)
             ranks[order] = np.arange(1, len(gap) + 1)
         return Instance(window, ranks, targets)
 
@@ -110,41 +120,19 @@ class ConversionJob(PretrainingJob):
             order = targets[::-1] if kind < 0.08 else rng.permutation(targets)
         return Instance(Window(tokens, np.ones(length, dtype=bool)), ranks_of(length, order), targets)
 
-    def _taught(self, batch: TrainingBatch, has_gaps: bool) -> dict[str, Tensor]:
-        """Which targets the base can label."""
-        inputs, counted_BP = batch.inputs, batch.answers["counted"]
-        assert inputs.ranks is not None and inputs.targets is not None
-        if self.base is None or self.base.objective.sees_right != has_gaps:
-            return {}
-        if has_gaps:
-            return {"taught": counted_BP & (inputs.ranks.gather(1, inputs.targets) <= _TAUGHT_STEPS)}
-        return {"taught": counted_BP & (inputs.ranks.diff() >= 0).all(1, keepdim=True)}
-
     def forward(self, batch: TrainingBatch, memory: Memory | None) -> tuple[Tensor, Memory | None]:
         assert isinstance(batch, MixedBatch)
         return torch.stack([self._loss(part) for part in (batch, *batch.others)]).sum(), None
 
     def _loss(self, batch: TrainingBatch) -> Tensor:
-        answers, counted_BP = batch.answers, batch.answers["counted"]
+        assert isinstance(batch, MixedBatch)
+        counted_BP = batch.answers["counted"]
         states_BPD, _ = self.model.target_states(batch.inputs)
         log_probs_PV = self.model.log_probs(states_BPD[counted_BP])
-        losses_P = -log_probs_PV.gather(1, answers["labels"][counted_BP][:, None])[:, 0]
-        if "taught" in answers:
-            taught_P = answers["taught"][counted_BP]
-            soft_P = -(self._base_distributions(batch.inputs, answers["taught"]) * log_probs_PV[taught_P]).sum(1)
-            losses_P = losses_P.masked_scatter(taught_P, torch.lerp(losses_P[taught_P], soft_P, _TAUGHT_SHARE))
-        return (losses_P * answers["weights"][counted_BP]).sum()
-
-    @torch.no_grad()
-    def _base_distributions(self, inputs: Batch, taught_BP: Tensor) -> Tensor:
-        """[taught targets, V]: what the base predicts from the same tokens as the model sees."""
-        base, ranks_BT, targets_BP = self.base, inputs.ranks, inputs.targets
-        assert base is not None and ranks_BT is not None and targets_BP is not None
-        if base.objective.autoregressive:
-            states_BPD, _ = base.target_states(Batch(inputs.tokens, inputs.text_positions(), targets_BP))
-            return base.log_probs(states_BPD[taught_BP]).exp()
-        steps_S11 = torch.arange(1, _TAUGHT_STEPS + 1, device=ranks_BT.device)[:, None, None]
-        tokens_SBT = inputs.tokens.where(ranks_BT < steps_S11, base.tokenizer.special.mask)
-        states_SBTD = base.network(Batch(tokens_SBT.flatten(0, 1))).content.unflatten(0, tokens_SBT.shape[:2])
-        rows_P, columns_P = taught_BP.nonzero()[:, 0], targets_BP[taught_BP]
-        return base.log_probs(states_SBTD[ranks_BT[rows_P, columns_P] - 1, rows_P, columns_P]).exp()
+        losses_P = -log_probs_PV.gather(1, batch.answers["labels"][counted_BP][:, None])[:, 0]
+        if teacher := self.gap_teacher if batch.has_gaps else self.open_teacher:
+            taught_BP, labels_PV = teacher.teach(batch.inputs, counted_BP)
+            taught_P, share = taught_BP[counted_BP], self.mix.teacher_share
+            soft_P = -(labels_PV * log_probs_PV[taught_P]).sum(1)
+            losses_P = losses_P.masked_scatter(taught_P, torch.lerp(losses_P[taught_P], soft_P, share))
+        return losses_P.sum() * (_GAP_WEIGHT if batch.has_gaps else 1)

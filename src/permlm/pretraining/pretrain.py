@@ -14,17 +14,18 @@ from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.config import NetworkConfig
 from permlm.model.objectives import objective_named
-from permlm.pretraining.conversion import ConversionJob
+from permlm.pretraining.conversion import ConversionJob, Mix
 from permlm.pretraining.data import DataMaker, Source
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, is_converted, new_network, training_defaults
 from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
+from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import Windows
 from permlm.runtime.determinism import own_randomness, seed_generators
 from permlm.runtime.model import Model, Pretraining
-from permlm.settings import PretrainOptions
+from permlm.settings import PretrainOptions, flag
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
 from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
@@ -35,6 +36,7 @@ from permlm.training.world import World, join_world, training_device
 
 # With no length given, a run ends at whichever of these comes first.
 _DEFAULT_MINUTES, _DEFAULT_EPOCHS = 5, 10
+_CONVERSION_OPTIONS = ("teacher", "teacher_share", "gap_share")
 _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
@@ -65,6 +67,7 @@ def _set_up(
         earlier = converted(earlier, options)
     config = earlier.network.config if earlier else new_network(options, vocab_size=1, mask_id=0)
     recipe = choose_recipe(options, config, earlier.pretraining if earlier else None)
+    mix = _mix(options, config, recipe)
     defaults = training_defaults(options, config, recipe) | {"minutes": _DEFAULT_MINUTES}
     plan = Plan.of(options, defaults, steps_per_epoch=1)
     settings = _settings(options, config, recipe) | plan.fixed()
@@ -84,9 +87,7 @@ def _set_up(
     if options.lora:
         adapt(model, start, options.lora)
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
-    converts = is_converted(config) and objective_named(recipe.objective).uses_query_stream
-    converts = converts and options.recipe != "paper" and not recipe.two_segments and not recipe.reuse_len
-    teacher = _teacher(model, start, device, options) if converts and start else None
+    teachers = _teachers(model, start, device, options) if mix and start else []
     model.place(device, options.precision)
     earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
@@ -95,19 +96,41 @@ def _set_up(
     windows = Windows(data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed)
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (config.width * config.n_layers)))
     parts = model, windows, HeldOut(model, data.held_out, recipe.seq_len, max_tokens), unigram
-    job = ConversionJob(*parts, teacher) if converts else PretrainingJob(*parts)
+    job = ConversionJob(*parts, mix, teachers) if mix else PretrainingJob(*parts)
     defaults["steps"] = max(100, math.ceil(_DEFAULT_EPOCHS * windows.steps_per_epoch))
     return job, Plan.of(options, defaults, windows.steps_per_epoch)
 
 
-def _teacher(model: Model, start: Unmerged, device: torch.device, options: PretrainOptions) -> Model | None:
-    """The frozen base, if it is at hand and has a head to predict with."""
+def _mix(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> Mix | None:
+    """None, unless the run follows the conversion recipe."""
+    given = {name: value for name, value in options.given().items() if name in _CONVERSION_OPTIONS}
+    converts = is_converted(config) and objective_named(recipe.objective).uses_query_stream
+    if converts and options.recipe != "paper" and not recipe.two_segments and not recipe.reuse_len:
+        return Mix(**{name: value for name, value in given.items() if name != "teacher"})
+    for name in given:
+        raise SettingsError(f"{flag(name)} needs --init with a masked model or a decoder, and the default recipe")
+    return None
+
+
+def _teachers(model: Model, start: Unmerged, device: torch.device, options: PretrainOptions) -> list[Teacher]:
+    """The decoder that --teacher names; and the frozen base, if it is at hand and has a head to predict with."""
+    teachers: list[Teacher] = []
+    if options.teacher:
+        decoder = load_model(options.teacher).place(device, options.precision)
+        is_decoder = decoder.tokenizer.special.layout == "decoder" and decoder.network.config.lm_head
+        SettingsError.require(
+            is_decoder and not decoder.objective.uses_query_stream,
+            f"--teacher {options.teacher} must be a left-to-right language model, such as GPT-2 or SmolLM2",
+        )
+        teachers.append(ForeignTeacher(decoder, model))
     was = start.base_pretraining
-    if was is None or objective_named(was.objective).uses_query_stream or not start.model.network.config.lm_head:
-        return None
-    teacher = frozen_copy(model, was).place(device, options.precision)
-    teacher.cast_frozen_layers()
-    return teacher
+    if was and not objective_named(was.objective).uses_query_stream and start.model.network.config.lm_head:
+        base = frozen_copy(model, was).place(device, options.precision)
+        teachers.append(MaskedTeacher(base) if base.objective.sees_right else DecoderTeacher(base))
+    for teacher in teachers:
+        teacher.model.network.requires_grad_(False)
+        teacher.model.cast_frozen_layers()
+    return teachers
 
 
 def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -> dict[str, Any]:
@@ -118,6 +141,7 @@ def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -
         "init": options.init,
         "converted": is_converted(config) or None,
         "lora": options.lora,
+        **{name: getattr(options, name) for name in _CONVERSION_OPTIONS},
         "positions": config.positions,
         "dropout": config.dropout,
         "vocab_size": options.vocab_size,
