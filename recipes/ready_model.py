@@ -11,9 +11,8 @@ import argparse
 import json
 from pathlib import Path
 
-import safetensors.torch
-
 import permlm
+from permlm.formats.tensors import read_tensors, write_tensors
 
 BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-base-chinese"}
 OPTIONS = {"lora": 16, "batch_size": 5, "micro_batch": 5, "precision": "bf16", "dropout": 0, "optimizer": "muon"}
@@ -22,9 +21,8 @@ OPTIONS = {"lora": 16, "batch_size": 5, "micro_batch": 5, "precision": "bf16", "
 def pack(run, folder):
     """Without the tokenizer, which is the base's, and without the checkpoints."""
     folder.mkdir(parents=True, exist_ok=True)
-    weights = safetensors.torch.load_file(run / "adapter.safetensors")
-    halves = {name: weight.half() for name, weight in weights.items()}
-    (folder / "adapter.safetensors").write_bytes(safetensors.torch.save(halves, {"format": "pt"}))
+    halves = {name: weight.half() for name, weight in read_tensors(run / "adapter.safetensors").items()}
+    write_tensors(folder / "adapter.safetensors", halves, checked=True)
     description = json.loads((run / "permlm.json").read_text(encoding="utf-8"))
     (folder / "permlm.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
 

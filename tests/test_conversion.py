@@ -1,6 +1,9 @@
 """The conversion recipe: its texts, and the labels that the frozen base gives."""
 
+import json
+
 import pytest
+import torch
 from checkpoints import language_model
 from helpers import close
 
@@ -25,9 +28,9 @@ def test_the_base_stays_frozen_and_labels_each_target_from_what_the_model_sees(
 ):
     job, n_checked = job_of(tmp_path, corpus, monkeypatch, family, **options), 0
     original, mixed = permlm.load(tmp_path / "base"), job.make_batch(3, range(5))
-    [batch] = [part for part in (mixed, *mixed.others) if "taught" in part.answers]
-    inputs, taught = batch.inputs, batch.answers["taught"]
-    for (row, slot), found in zip(taught.nonzero(), job._base_distributions(inputs, taught), strict=True):
+    batch, teacher = (mixed, job.gap_teacher) if family == "modernbert" else (mixed.others[0], job.open_teacher)
+    inputs, (taught, labels) = batch.inputs, teacher.teach(batch.inputs, batch.answers["counted"])
+    for (row, slot), found in zip(taught.nonzero(), labels, strict=True):
         target, ranks = int(inputs.targets[row, slot]), inputs.ranks[row]
         unseen = [at for at in (ranks >= ranks[target]).nonzero()[:, 0].tolist() if at != target]
         close(found, original.log_probs(inputs.tokens[row], [target, *unseen])[0].exp(), 1e-4)
@@ -56,3 +59,31 @@ def test_texts_are_short_and_long_with_gaps_or_open_ended_and_any_part_of_a_step
 def test_a_masked_model_still_takes_the_other_recipes_flags(tmp_path, corpus, monkeypatch, options, placeholders):
     job = job_of(tmp_path, corpus, monkeypatch, "bert", **options)
     assert job.model.network.config.placeholders == placeholders
+
+
+def test_a_decoder_with_another_tokenizer_labels_the_pieces_that_both_have(tmp_path, corpus, monkeypatch):
+    model, tokenizer = language_model(tmp_path / "teacher", "llama")
+    # Without the merge "Ġm", the teacher spells " milk" with one token more than the student.
+    definition = json.loads((tmp_path / "teacher/tokenizer.json").read_text(encoding="utf-8"))
+    definition["model"]["merges"].pop()
+    (tmp_path / "teacher/tokenizer.json").write_text(json.dumps(definition))
+    job = job_of(tmp_path, corpus, monkeypatch, "roberta", teacher=tmp_path / "teacher", gap_share=0.2)
+    student, teacher = job.model.tokenizer, job.open_teacher
+    assert [job.mix.has_gaps(row) for row in range(6)] == [True, False, False, False, False, True]
+
+    tokens, ranks = torch.tensor([[student.special.cls, *student.encode("a mi 7 cat")]]), torch.arange(9)[None]
+    taught, labels = teacher.teach(permlm.Batch(tokens, ranks, ranks[:, 1:]), torch.ones(1, 8, dtype=torch.bool))
+    assert [student.decode([token]) for token in tokens[:, 1:][taught]] == ["a", "i", " c", "a", "t"]
+    prefix = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "a", "Ġ", "m"])
+    theirs = model(torch.tensor([prefix])).logits[0, -1].softmax(0).detach()
+    [own_x, own_y], [x, y] = tokenizer.convert_tokens_to_ids(["x", "y"]), student.encode("xy")
+    close(labels[1, x] / labels[1, y], theirs[own_x] / theirs[own_y], 1e-3)
+    close(labels.sum(1), [1] * 5)
+    assert not labels[:, student.encode("7 ")].any()
+
+
+def test_a_teacher_must_be_a_decoder_and_needs_a_conversion(tmp_path, corpus, monkeypatch):
+    with pytest.raises(permlm.SettingsError, match="--teacher needs --init"):
+        permlm.pretrain(corpus, tmp_path / "new", teacher="any")
+    with pytest.raises(permlm.SettingsError, match="must be a left-to-right"):
+        job_of(tmp_path, corpus, monkeypatch, "bert", teacher=tmp_path / "base")

@@ -31,6 +31,8 @@ def records(task):
         text = f"{name}{filler}{city}。"
         if task == "classify":
             yield {"text": text, "label": rng.choice(["=yes", "no", "也许"])}
+        elif task == "multilabel":
+            yield {"text": text, "labels": [label for label in "北去王" if label in text]}
         elif task == "regress":
             yield {"text": text, "label": 1000 + 100 * (index % 4) + 30 * (index // 16)}
         elif task == "tag":
@@ -73,6 +75,8 @@ def test_each_task_fits_32_examples_and_predicts_from_the_saved_run(fitted, cli,
     for record, row in zip(records(task), json_rows(cli("predict", run, data, "--json")[1]), strict=True):
         if task == "classify":
             assert row["label"] == row["input_label"] == record["label"]
+        elif task == "multilabel":
+            assert row["labels"] == row["input_labels"] == record["labels"]
         elif task == "regress":
             assert abs(row["value"] - record["label"]) < 40
         elif task == "tag":

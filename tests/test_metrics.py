@@ -14,6 +14,8 @@ from seqeval.metrics.sequence_labeling import get_entities
 from permlm.tasks.common.chunks import chunks_of, tags_of
 from permlm.tasks.common.metrics import class_metrics, pearson, spearman
 from permlm.tasks.common.squad import score_answer
+from permlm.tasks.common.tabular import TableExample
+from permlm.tasks.multilabel import Multilabel
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abd")), min_size=1))
@@ -56,3 +58,12 @@ def test_chunks_match_seqeval_and_survive_each_scheme(tags):
 )
 def test_answers_are_scored_by_the_official_rules(guess, answers, chinese, expected):
     close(score_answer(guess, answers, chinese), expected)
+
+
+def test_micro_and_macro_f1_of_several_labels_are_scikit_learns():
+    from sklearn.metrics import f1_score
+
+    truth, guesses = np.random.default_rng(0).random((2, 50, 4)) < [0.1, 0.3, 0.5, 0.7]
+    examples = [TableExample(texts=("",), label=tuple(np.flatnonzero(row))) for row in truth]
+    found = Multilabel.metrics(None, examples, [{"labels": np.flatnonzero(row).tolist()} for row in guesses])
+    assert found == pytest.approx({f"{way}_f1": f1_score(truth, guesses, average=way) for way in ("micro", "macro")})

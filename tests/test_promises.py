@@ -144,3 +144,10 @@ def test_version_2_models_adapters_and_runs_open_whole(tmp_path, monkeypatch):
     close(permlm.load("classifier").predict(expected["text"])["probability"], expected["classifier"])
     permlm.pretrain(TESTS / "stored/v1/text.txt", "run", init="base", lora=1, steps=2, seq_len=16, batch_size=5)
     assert [row["step"] for row in json_rows(Path("run/metrics.jsonl").read_text())] == [1, 2]
+
+
+def test_version_3_models_open_whole():
+    folder = TESTS / "stored" / "v3"
+    expected = json.loads((folder / "expected.json").read_text())
+    assert_alike(permlm.load(folder / "embedder").embed(expected["text"]).tolist(), expected["embedder"])
+    assert_alike(permlm.load(folder / "multilabel").predict(expected["text"]), expected["multilabel"])

@@ -16,7 +16,7 @@ ROWS += [(f"plain text number {index}", str(index % 2)) for index in range(12)]
 
 
 def read(path, task="classify", **options):
-    return read_examples(task_named(task), str(path), DataOptions(**options), None)
+    return read_examples(task_named(task), path, DataOptions(**options), None)
 
 
 def pairs(examples):
@@ -148,7 +148,7 @@ def spans(example):
 
 @pytest.mark.parametrize(
     "tags",
-    ["I-P I-P O I-L", "B-P I-P O B-L", "B-P E-P O S-L", "B-P L-P O U-L", "P P O L"],
+    ["I-P I-P O I-L", "B-P I-P O B-L", "B-P E-P O S-L", "B-P L-P O U-L", "P P O L", "P-B P-I O L-B", "b-P i-P o b-L"],
 )
 def test_every_tag_scheme_gives_the_same_spans(tmp_path, tags):
     lines = [f"{word} X {tag}" for word, tag in zip(["Ada", "King", "#", "北"], tags.split(), strict=True)]

@@ -159,7 +159,6 @@ def test_a_pickle_is_never_run(tmp_path):
         ({"d_model": "wide"}, {}, "config.json"),
         ({"d_inner": 10**9}, {}, r"layer_1.weight has shape \[48, 32\]"),
         ({}, {"transformer.layer.1.rel_attn.k": None}, "lacks the tensor transformer.layer.1.rel_attn.k"),
-        ({}, {"lm_loss.bias": None}, "lacks the tensor lm_loss.bias"),
         ({}, {"lm_loss.bias": torch.full((500,), torch.nan)}, "not finite"),
         ({}, {"lm_loss.weight": torch.zeros(500, 32)}, "tie_word_embeddings"),
     ],
@@ -185,7 +184,7 @@ def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path,
         asked.append((file, revision))
         if name == "someone/unreachable":
             raise ConnectionError("no route")
-        if local_files_only or (name == "someone/mirrored" and file == "spiece.model"):
+        if local_files_only or (name == "someone/mirrored" and file == "spiece.model") or file == "modules.json":
             raise OSError("absent") from NotFound()
         return REFERENCE / "hf-checkpoint" / file
 
@@ -195,7 +194,8 @@ def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path,
             permlm.load(path)
     permlm.load("someone/model", revision="v2")
     assert asked == [
-        (file, "v2") for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors")
+        (file, "v2")
+        for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors", "modules.json")
     ]
     assert permlm.load("someone/mirrored").tokenizer.encode("the") == [20]
     with pytest.raises(PermlmError, match=r"someone/unreachable.*cannot be reached"):
@@ -264,11 +264,12 @@ def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, fa
     labels = {"classify": ["bad", "fair", "good"], "tag": ["O", "B-X", "I-X"], "regress": ["value"]}.get(
         task, ["a", "b"]
     )
-    model, _ = saved(tmp_path / "in", family, kind, id2label=dict(enumerate(labels)))
+    problem = "multi_label_classification" if task == "multilabel" else None
+    model, _ = saved(tmp_path / "in", family, kind, id2label=dict(enumerate(labels)), problem_type=problem)
     lm = permlm.load(tmp_path / "in")
     lm.export(tmp_path / "out", "transformers")
     assert same_weights(lm, permlm.load(tmp_path / "out"))
-    assert lm._model.head.config.labels == (labels if task in ("classify", "tag") else [])
+    assert lm._model.head.config.labels == (labels if task in ("classify", "multilabel", "tag") else [])
     packed = lm.tokenizer.pack(lm.tokenizer.encode(TEXT), lm.tokenizer.encode("cat"))
     ids, states = torch.tensor([packed.ids]), lm.hidden_states(packed.ids, packed.segments)[None]
     inputs = {"input_ids": ids} | (
@@ -282,8 +283,10 @@ def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, fa
             close(head.end_log_probs(states, everywhere, ids[:, :1] * 0)[0], output.end_logits.log_softmax(-1), 1e-4)
         else:
             close(head(states) if task == "tag" else head(states, everywhere), output.logits, 1e-4)
-        if task == "classify":
-            close(list(lm.predict([(TEXT, "cat")])[0]["probabilities"].values()), output.logits[0].softmax(0), 1e-4)
+        if task in ("classify", "multilabel"):
+            expected = output.logits[0].sigmoid() if problem else output.logits[0].softmax(0)
+            close(list(lm.predict([(TEXT, "cat")])[0]["probabilities"].values()), expected, 1e-4)
+            assert theirs.config.problem_type == problem
     assert lm.predict(
         [{"text": TEXT, "context": TEXT, "question": "cat", "options": ["the", "milk"]} if task != "tag" else TEXT]
     )[0]

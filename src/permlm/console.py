@@ -4,9 +4,14 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Self
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_HELD = ContextVar[dict[tuple[str, str], "Tally"] | None]("held", default=None)
 
 
 def printable(text: str) -> str:
@@ -15,19 +20,51 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """Print a notice, from the first process only when there are several."""
+    """Print a notice, from the first process only when there are several. The work goes on if no one listens."""
     if _is_first_process():
-        print(printable(message), file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(printable(message), file=sys.stderr, flush=True)
+
+
+@dataclass
+class Tally:
+    """Nothing is dropped or repaired without a count and an example."""
+
+    action: str
+    noun: str
+    count: int = 0
+    example: str = ""
+
+    def add(self, example: str, count: int = 1) -> None:
+        self.count, self.example = self.count + count, self.example or example
+
+    def report(self) -> None:
+        if (held := _HELD.get()) is not None:
+            held.setdefault((self.action, self.noun), Tally(self.action, self.noun)).add(self.example, self.count)
+        elif self.count:
+            say(str(self))
+
+    def __str__(self) -> str:
+        if self.count == 1:
+            return f"{self.action} 1 {self.noun}: {self.example}"
+        return f"{self.action} {self.count:,} {self.noun}s, such as {self.example}"
 
 
 def report(action: str, noun: str, cases: list[str]) -> None:
-    """Nothing is dropped or repaired without a count and an example."""
-    if cases:
-        say(
-            f"{action} 1 {noun}: {cases[0]}"
-            if len(cases) == 1
-            else f"{action} {len(cases):,} {noun}s, such as {cases[0]}"
-        )
+    Tally(action, noun, len(cases), next(iter(cases), "")).report()
+
+
+@contextmanager
+def summed_reports() -> Iterator[None]:
+    """Hold back the tallies of many calls, and report each kind once at the end."""
+    held: dict[tuple[str, str], Tally] = {}
+    token = _HELD.set(held)
+    try:
+        yield
+    finally:
+        _HELD.reset(token)
+        for tally in held.values():
+            tally.report()
 
 
 def excerpt(text: object, limit: int = 60) -> str:

@@ -1,11 +1,11 @@
-"""Objectives and tasks are found by the names of their files, so that a new one needs no other edit."""
+"""Objectives, tasks and file layouts are found by the names of their files, so that a new one needs no other edit."""
 
 import importlib
 import pkgutil
 from pathlib import Path
 from typing import Any
 
-OBJECTIVES, TASKS = "model.objectives", "tasks"
+OBJECTIVES, TASKS, LAYOUTS = "model.objectives", "tasks", "data.layouts"
 
 
 def names_in(package: str) -> tuple[str, ...]:

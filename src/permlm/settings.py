@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from permlm.errors import SettingsError
-from permlm.plugins import OBJECTIVES, TASKS, names_in
+from permlm.plugins import LAYOUTS, OBJECTIVES, TASKS, names_in
 
 MAX_SEQ_LEN = 8192
 MAX_BATCH_SIZE = 2**16
@@ -23,9 +23,11 @@ Size = Literal["tiny", "small", "base", "large"]
 if TYPE_CHECKING:
     TaskName = str
     ObjectiveName = str
+    LayoutName = str
 else:
     TaskName = Literal[names_in(TASKS)]
     ObjectiveName = Literal[names_in(OBJECTIVES)]
+    LayoutName = Literal[names_in(LAYOUTS)]
 
 # The lowest and highest value of each number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -105,7 +107,9 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         SettingsError.require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
     else:
         # A path, a torch.device and a column's number all stand for their spelling.
-        value = str(value) if isinstance(value, os.PathLike) or name in ("device", "text", "label") else value
+        value = (
+            str(value) if isinstance(value, os.PathLike) or name in ("device", "text", "label", "unlabelled") else value
+        )
         SettingsError.require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
     return value
 
@@ -140,6 +144,12 @@ class LoadOptions(Options):
 class ReadOptions(Options):
     encoding: str | None = None
     """Of the input files. Default: UTF-8, or the best guess."""
+    layout: LayoutName | None = None
+    """Of the input files. lines is one text a line. Default: by each file's name, or else by its content."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. Default: by its content."""
+    quotes: bool | None = None
+    """Whether double quotes in a CSV or TSV enclose cells, or are part of the text. Default: by its content."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +157,7 @@ class CorpusOptions(ReadOptions):
     documents: Literal["auto", "blank", "line", "file"] | None = None
     """What ends a document in plain text. auto: an empty line, or every line in a file with no empty one."""
     text_field: str | None = None
-    """The field that holds the text in JSON Lines. Default: text."""
+    """The column that holds the text, in JSON Lines or a table. Default: text, or the likeliest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,11 +279,23 @@ class PretrainOptions(RecipeOptions, AdapterOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(ReadOptions):
+class ColumnOptions(ReadOptions):
     text: list[str] | None = None
     """A column of text, by name or by number from 1. Give it twice for a pair."""
     label: str | None = None
     """The column of labels, by name or by number from 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ColumnOptions):
+    label_names: list[str] | None = None
+    """The names of the labels 0, 1, 2 and so on. Default: those that a Parquet file stores."""
+    label_separator: str | None = None
+    """What stands between several labels in one cell; none, if a cell is one label. Default: by the content."""
+    unlabelled: str | None = None
+    """For classify: the label that marks a row with no label, or none. Default: -1, unless it looks like a class."""
+    answers: Literal["letter", "text", "from-0", "from-1"] | None = None
+    """For choice: how an answer names its option. Default: by the content."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -301,7 +323,7 @@ class FinetuneOptions(TrainingOptions, AdapterOptions, DataOptions, VocabularyOp
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions(DataOptions, RecipeOptions):
+class CompareOptions(ColumnOptions, RecipeOptions):
     seeds: int | None = None
     """How many seeds to run, counting up from --seed. Default: 1."""
     ablate: list[Literal["positions", "memory", "spans", "reversed-rows", "fraction"]] | None = None

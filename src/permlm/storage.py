@@ -1,17 +1,22 @@
 """Files and folders that are complete or invisible, and JSON files that carry a format version."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from permlm.errors import FormatError, NewerFormatError, PermlmError, SettingsError, StorageError
 
 PARTIAL = ".partial"
+_LOCK = ".lock"
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 @contextmanager
@@ -40,10 +45,40 @@ def staged(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep an output path from other commands. The system frees the lock of one that is killed."""
+    resolved = path.resolve()
+    lock = filelock.FileLock(resolved.with_name(f".{resolved.name}{_LOCK}"))
+    try:
+        resolved.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise StorageError(f"another command is writing {path}; wait for it, or choose another --out") from error
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file, and its lock removes itself
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+@contextmanager
+def new_output(path: Path) -> Iterator[Path]:
+    """`staged`, for a path that the user chose: it replaces nothing, and one command alone can write it."""
+    require_unused(path)
+    with claimed(path):
+        require_unused(path)  # another command may have finished just now
+        with staged(path) as draft:
+            yield draft
+
+
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if os.path.isdir(path):
         shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
+    elif os.path.exists(path):
         path.unlink()
 
 
@@ -54,18 +89,21 @@ def discard(folder: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows, and some network and container file systems, cannot sync a folder.
+        if not path.is_dir() or error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def require_unused(path: Path) -> None:
     """Refuse an output path that holds anything, or that cannot be made."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if os.path.lexists(os.path.realpath(path)) and not (path.is_dir() and not any(path.iterdir())):
         raise StorageError(f"{path} already holds something else; choose another --out, or remove it")
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     StorageError.require(
@@ -80,12 +118,12 @@ def read_bytes(path: Path) -> bytes:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from error
-    FormatError.require(isinstance(content, dict), f"{path} should hold a JSON object")
+    FormatError.require(isinstance(content, kind), f"{path} should hold a JSON {'list' if kind is list else 'object'}")
     return content
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from permlm.api.arguments import PathLike
-from permlm.data.decoding import TextFile
+from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
-from permlm.storage import require_unused
 from permlm.tasks.common.sheet import write_sheet
 from permlm.tasks.common.task import Prediction
 
@@ -52,5 +51,4 @@ def write_predictions(rows: Iterable[Row[Prediction]], out: PathLike) -> int:
     path = Path(out)
     message = f"--out {path} must end in .csv or .tsv; for JSON Lines, use --json"
     SettingsError.require(path.suffix.lower() in (".csv", ".tsv"), message)
-    require_unused(path)
     return write_sheet(path, ((row.fields, row.result) for row in rows))

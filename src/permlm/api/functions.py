@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from permlm.api.arguments import PathLike, paths
+from permlm.api.arguments import PathLike, RowsInMemory, paths
 from permlm.api.language_model import LanguageModel
 from permlm.formats.loading import load_model
 from permlm.pretraining import prepare as preparing
@@ -41,7 +41,7 @@ def prepare(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: Any
     """Learn a tokenizer and tokenise a corpus. The folder can then stand for the corpus in any number of runs.
 
     Args:
-        corpus: Files, folders or globs of text, JSON Lines or FASTA.
+        corpus: Files, folders or globs of text, in any layout.
         out: A new or empty folder, which is returned.
         **options: The flags of `permlm prepare --help`, with _ for -. Among them are `tokenizer` and `vocab_size`.
 
@@ -56,7 +56,7 @@ def pretrain(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: An
     """Pretrain a model, or resume the run that is in `out`.
 
     Args:
-        corpus: Files, folders or globs of text, JSON Lines or FASTA; or what `prepare` made.
+        corpus: Files, folders or globs of text, in any layout; or what `prepare` made.
         out: The run's folder, which `load` can then open.
         **options: The flags of `permlm pretrain --help`, with _ for -. Among them are `steps`, `minutes`, `size`,
             `objective`, and `init` to continue a model.
@@ -68,12 +68,14 @@ def pretrain(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: An
     return LanguageModel(pretraining.pretrain(paths(corpus), Path(out), read_options(PretrainOptions, options)))
 
 
-def finetune(model: PathLike | None, data: PathLike, task: TaskName, out: PathLike, **options: Any) -> LanguageModel:
+def finetune(
+    model: PathLike | None, data: PathLike | RowsInMemory, task: TaskName, out: PathLike, **options: Any
+) -> LanguageModel:
     """Fine-tune a model, or resume the run that is in `out`. Gives the best checkpoint.
 
     Args:
         model: Anything that `load` opens. With None, the option `size` trains a new network.
-        data: A table, CoNLL, SQuAD or JSON Lines file, or RACE's folder.
+        data: A file in any layout, RACE's folder, or rows in memory: dicts, a DataFrame or a `datasets.Dataset`.
         task: One that `permlm finetune --help` lists, such as "classify" or "tag".
         out: The run's folder, which `load` can then open.
         **options: That command's flags, with _ for -. Among them are `epochs`, `lr`, `valid`, `text` and `label`.
@@ -83,4 +85,4 @@ def finetune(model: PathLike | None, data: PathLike, task: TaskName, out: PathLi
         ['label', 'probabilities', 'probability']
     """
     name, checked = None if model is None else os.fspath(model), read_options(FinetuneOptions, options)
-    return LanguageModel(finetuning.finetune(name, os.fspath(data), task, Path(out), checked))
+    return LanguageModel(finetuning.finetune(name, data, task, Path(out), checked))

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.api.arguments import PathLike, listed, paths
+from permlm.api.arguments import PathLike, RowsInMemory, listed, paths, sources
 from permlm.api.files import Row
-from permlm.console import say
-from permlm.data.decoding import TextFile
-from permlm.data.rows import input_rows
+from permlm.console import say, summed_reports
+from permlm.data.texts import input_texts
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
-from permlm.formats.folder import write_model
+from permlm.formats.folder import describe, described, write_model
 from permlm.inference.arrays import write_embeddings
-from permlm.inference.embed import Pooling, TokenVectors, embed, embed_tokens
+from permlm.inference.embed import Embedder, Pooling, TokenVectors
 from permlm.inference.fill import Filler, Filling, Ranking
 from permlm.inference.generate import Generation, Generator
 from permlm.inference.requests import ScoringRequest, all_log_probs
@@ -29,12 +28,14 @@ from permlm.model.batch import Batch
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
 from permlm.runtime.model import Model
+from permlm.runtime.weights import fill_weights
 from permlm.runtime.windows import longest_pass
-from permlm.settings import DataOptions, EvaluateOptions, require_known
-from permlm.storage import require_unused, staged
-from permlm.tasks.common.registry import evaluate_task, predict_file, task_of
+from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
+from permlm.storage import new_output
+from permlm.tasks.common.registry import distinct_texts, evaluate_task, predict_file, task_of
 from permlm.tasks.common.task import Prediction
 from permlm.text.tokenizer import Tokenizer, checked_ids, whole_numbers
+from permlm.text.unknown import report_unknown
 
 
 class LanguageModel:
@@ -42,6 +43,11 @@ class LanguageModel:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy holds the weights, the settings and the tokenizer, and is placed as this one is."""
+        model, precision = self._model, str(self._model.dtype).removeprefix("torch.")
+        return _unpickled, (describe(model), model.tokenizer, model.weights(), self.network.device, precision)
 
     def __repr__(self) -> str:
         config, head = self.network.config, self._model.head
@@ -155,26 +161,29 @@ class LanguageModel:
         context: str = "",
         text_field: str | None = None,
         encoding: str | None = None,
+        text: str | None = None,
         **options: Any,
     ) -> Iterator[Row[Score]]:
-        """`score` for each line of a file of any size. The totals go to standard error at the end.
+        """`score` for each line or row of a file of any size. The totals go to standard error at the end.
 
         Args:
-            path: A text or JSON Lines file, or "-" for standard input.
+            path: A file in any layout, or "-" for standard input.
             method: As for `score`.
             context: For the rows that have no field "context" of their own.
             text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
-            **options: `orders`, `seed` and `per_token`, as for `score`.
+            text: The column of a table that holds the text. By default the likeliest.
+            **options: `orders`, `seed` and `per_token`, as for `score`; `layout`, `header` and `quotes`, as the flags.
 
         Example:
             >>> [(row.text, row.result.n_unknown) for row in lm.score_file("sentences.txt")]
             [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
         """
-        require_known(options, ["orders", "seed", "per_token"])
-        scorer, totals = Scorer(self._model, method, **options), Totals()
-        rows, again = tee(input_rows(TextFile(Path(path), encoding), text_field))
-        for score, row in zip(scorer((row.text, row.context(context)) for row in rows), again, strict=True):
+        how = {name: options.pop(name) for name in ("orders", "seed", "per_token") if name in options}
+        scorer, totals = Scorer(self._model, method, **how), Totals()
+        rows, again = tee(input_texts(path, ReadOptions.of(options | {"encoding": encoding}), text, text_field))
+        texts = ((row.text, context if row.context is None else row.context) for row in rows)
+        for score, row in zip(scorer(texts), again, strict=True):
             totals.add(score)
             yield Row(row.text, row.fields, score)
         say(totals.describe(method))
@@ -203,7 +212,8 @@ class LanguageModel:
         """
         filler = Filler(self._model, top, beam, rank)
         given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
-        found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
+        with summed_reports():
+            found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
         return found[0] if isinstance(text, str) else found
 
     def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
@@ -256,18 +266,20 @@ class LanguageModel:
         chance = Sampling(**{name: value for name, value in options.items() if name in sampling})
         return Generator(self._model, chance, max_tokens, **{k: v for k, v in options.items() if k not in sampling})
 
-    def embed(self, texts: str | Iterable[str], pooling: Pooling = "mean") -> np.ndarray:
+    def embed(self, texts: str | Iterable[str], pooling: Pooling | None = None) -> np.ndarray:
         """[texts, width]: one vector for each text.
 
         Args:
             texts: One text or many, of any length.
-            pooling: The "mean" of the tokens' states, or the state of the "cls" token.
+            pooling: The "mean" of the tokens' states, or the state of the "cls" token. By default the mean; but a
+                sentence-transformers model pools, normalises and cuts texts as its folder says.
 
         Example:
             >>> lm.embed(["The cat", "The dog"]).shape
             (2, 128)
         """
-        vectors = embed(self._model, listed(texts), pooling)
+        vectors = (embedder := Embedder(self._model, pooling)).texts(listed(texts))
+        embedder.report()
         return vectors[0] if isinstance(texts, str) else vectors
 
     def embed_tokens(self, texts: str | Iterable[str]) -> TokenVectors:
@@ -280,34 +292,43 @@ class LanguageModel:
             >>> lm.embed_tokens("The cat").offsets[:, [0, 2]].tolist()
             [[0, 3], [0, 7]]
         """
-        return embed_tokens(self._model, listed(texts))
+        vectors = (embedder := Embedder(self._model)).tokens(listed(texts))
+        embedder.report()
+        return vectors
 
     def embed_file(
         self,
         path: PathLike,
         out: PathLike,
-        pooling: Pooling = "mean",
+        pooling: Pooling | None = None,
         *,
         per_token: bool = False,
         text_field: str | None = None,
         encoding: str | None = None,
+        text: str | None = None,
+        **options: Any,
     ) -> int:
-        """Write a vector for each line of a file of any size. Gives the number of vectors.
+        """Write a vector for each line or row of a file of any size. Gives the number of vectors.
 
         Args:
-            path: A text or JSON Lines file, or "-" for standard input.
+            path: A file in any layout, or "-" for standard input.
             out: A new .npy file.
             pooling: As for `embed`.
-            per_token: One vector a token. A file ending in .offsets.npy then has each one's line, start and end.
+            per_token: One vector a token. A file ending in .offsets.npy then has each one's row, start and end.
             text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
+            text: The column of a table that holds the text. By default the likeliest.
+            **options: `layout`, `header` and `quotes`, as the flags.
 
         Example:
             >>> lm.embed_file("sentences.txt", "vectors.npy")
             2
         """
-        texts = (row.text for row in input_rows(TextFile(Path(path), encoding), text_field))
-        return write_embeddings(self._model, texts, Path(out), None if per_token else pooling)
+        rows = input_texts(path, ReadOptions.of(options | {"encoding": encoding}), text, text_field)
+        embedder = Embedder(self._model, pooling)
+        n_vectors = write_embeddings(embedder, (row.text for row in rows), Path(out), per_token)
+        embedder.report()
+        return n_vectors
 
     def predict(self, texts: Any) -> Prediction | list[Prediction]:
         """A fine-tuned model's prediction for each input, as a dict whose keys depend on the task.
@@ -320,7 +341,9 @@ class LanguageModel:
             True
         """
         task, single = task_of(self._model), isinstance(texts, str | Mapping)
-        predictions = task.predict([task.example(value) for value in ([texts] if single else listed(texts))])
+        examples = [task.example(value) for value in ([texts] if single else listed(texts))]
+        predictions = task.predict(examples)
+        report_unknown(self.tokenizer, distinct_texts(examples))
         task.announce_cuts()
         return predictions[0] if single else predictions
 
@@ -329,28 +352,29 @@ class LanguageModel:
 
         Args:
             path: A file in any layout that the task is trained on, or "-" for standard input.
-            **options: `text` and `label` name columns, and `encoding` the file's encoding.
+            **options: `text` and `label` name columns. `encoding`, `layout`, `header` and `quotes` are the flags.
 
         Example:
             >>> [row.text for row in classifier.predict_file("sentences.txt")]
             ['The cat drinks milk.', 'The owl hunts mice.']
         """
-        rows = predict_file(self._model, os.fspath(path), DataOptions.of(options))
+        rows = predict_file(self._model, os.fspath(path), ColumnOptions.of(options))
         return (Row(example.summary, example.fields, prediction) for example, prediction in rows)
 
-    def evaluate(self, data: PathLike | Iterable[PathLike], **options: Any) -> dict[str, float]:
+    def evaluate(self, data: PathLike | Iterable[PathLike] | RowsInMemory, **options: Any) -> dict[str, float]:
         """Loss and perplexity on a corpus; for a fine-tuned model, its task's metrics on labelled data.
 
         Args:
-            data: One path or many.
+            data: One path or many; for a fine-tuned model, also rows in memory, as `finetune` takes them.
             **options: The flags of `permlm evaluate --help` that say how to read them, with _ for -.
 
         Example:
             >>> list(lm.evaluate("sentences.txt"))
             ['loss', 'perplexity', 'n_targets', 'n_tokens']
         """
-        evaluate = evaluate_text if self._model.head is None else evaluate_task
-        return evaluate(self._model, paths(data), EvaluateOptions.of(options))
+        if self._model.head is None:
+            return evaluate_text(self._model, paths(data), EvaluateOptions.of(options))
+        return evaluate_task(self._model, sources(data), EvaluateOptions.of(options))
 
     def save(self, path: PathLike) -> None:
         """Write a folder that `load` opens.
@@ -361,8 +385,7 @@ class LanguageModel:
         Example:
             >>> lm.save("copy")
         """
-        require_unused(Path(path))
-        with staged(Path(path)) as draft:
+        with new_output(Path(path)) as draft:
             write_model(self._model, draft)
 
     def export(self, path: PathLike, format: Format) -> None:
@@ -376,3 +399,11 @@ class LanguageModel:
             >>> lm.export("exported", "transformers")
         """
         export_model(self._model, format, Path(path))
+
+
+def _unpickled(
+    description: dict[str, Any], tokenizer: Tokenizer, weights: dict[str, Tensor], device: torch.device, precision: str
+) -> LanguageModel:
+    return LanguageModel(
+        fill_weights(described(description, tokenizer), weights, "the pickle").place(device, precision)
+    )

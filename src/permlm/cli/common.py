@@ -19,15 +19,14 @@ Model = Annotated[
     str,
     Parameter(help="english, chinese, a permlm or transformers folder, a Hugging Face name, or a TensorFlow release."),
 ]
-Corpus = Annotated[
-    list[str], Parameter(help="Files, folders or globs of text, JSON Lines or FASTA; or a prepared store.")
-]
+Corpus = Annotated[list[str], Parameter(help="Files, folders or globs of text, in any layout; or a prepared store.")]
 Text = Annotated[
     str, Parameter(allow_leading_hyphen=True, help="The text, or - for one text a line of standard input.")
 ]
 Input = Annotated[str, Parameter(allow_leading_hyphen=True, help="A file, or - for standard input.")]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object a line.")]
 Encoding = Annotated[str | None, Parameter(help="Of the input. Default: UTF-8, or the best guess.")]
+TextColumn = Annotated[str | None, Parameter(help="The column of text, by name or by number from 1.")]
 TextField = Annotated[str | None, Parameter(help="Read the input as JSON Lines, with the text in this field.")]
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from cyclopts import App, CycloptsError, Parameter
@@ -15,6 +16,7 @@ from permlm.console import printable
 from permlm.errors import PermlmError, SettingsError
 
 _USER_ERROR = 2
+_CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 _COMMANDS = [*train.COMMANDS, *use.COMMANDS, *study.COMMANDS]
 
 
@@ -50,18 +52,20 @@ def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
+    app = build_app()
     try:
-        app = build_app()
         _refuse_fractions(app, arguments)
         app(list(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()
-    except (PermlmError, CycloptsError) as error:
-        print(f"permlm: error: {printable(str(error))}", file=sys.stderr)
-        return _USER_ERROR
     except KeyboardInterrupt as stop:
         return 128 + getattr(stop, "signal_number", 2)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough of a listing; any other work is unfinished
+        command = app.parse_commands(list(arguments))[1][-1].default_command
+        return _CLOSED_PIPE if command in _COMMANDS and command not in use.COMMANDS else 0
+    except (PermlmError, CycloptsError, OSError) as error:
+        with suppress(OSError):
+            print(f"permlm: error: {printable(str(error))}", file=sys.stderr)
+        return _USER_ERROR
     return 0
 
 
@@ -69,4 +73,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Files and pipes get UTF-8 whatever the locale; a terminal gets escapes for what it cannot show.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)

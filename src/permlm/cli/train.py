@@ -55,14 +55,14 @@ def pretrain(corpus: Corpus, /, *, out: RunFolder, options: Flags[PretrainOption
 
 def finetune(
     model: Annotated[str, Parameter(help="The model to start from. With --size, leave it out.")],
-    data: Annotated[str | None, Parameter(help="A table, CoNLL, SQuAD or JSON Lines file, or RACE's folder.")] = None,
+    data: Annotated[str | None, Parameter(help="A file in any layout, or RACE's folder.")] = None,
     /,
     *,
     task: Annotated[TaskName, Parameter(help="What to learn.")],
     out: RunFolder,
     options: Flags[FinetuneOptions] = None,
 ) -> None:
-    """Fine-tune a model to classify, regress, tag, answer questions or choose among options.
+    """Fine-tune a model to give one label or several, regress, tag, answer questions or choose among options.
 
     Example: permlm finetune run reviews.csv --task classify --out classifier
     """

@@ -17,6 +17,7 @@ from permlm.cli.common import (
     Json,
     Model,
     Text,
+    TextColumn,
     TextField,
     given,
     open_model,
@@ -24,9 +25,9 @@ from permlm.cli.common import (
     print_json,
     texts_of,
 )
-from permlm.console import printable, say
+from permlm.console import printable, say, summed_reports
 from permlm.errors import PermlmError
-from permlm.settings import DataOptions, EvaluateOptions, LoadOptions
+from permlm.settings import ColumnOptions, EvaluateOptions, LoadOptions, ReadOptions
 
 _PROMPTS_AT_ONCE = 16
 
@@ -59,7 +60,7 @@ def predict(
     *,
     out: Path | None = None,
     json: Json = False,
-    reading: Flags[DataOptions] = None,
+    reading: Flags[ColumnOptions] = None,
     options: Flags[LoadOptions] = None,
 ) -> None:
     """Predict with a fine-tuned model, for each line of a text or each row of a table.
@@ -75,14 +76,21 @@ def predict(
         return
     for row in rows:
         if json:
-            print_json({f"input_{k}" if k in row.result else k: v for k, v in row.fields.items()} | row.result)
+            print_json(_beside(row, row.result))
             continue
         answer = next(iter(row.result.values()))
         if isinstance(answer, list):
-            answer = "; ".join("{label} {start}-{end} {text}".format(**span) for span in answer)
+            answer = "; ".join(x if isinstance(x, str) else "{label} {start}-{end} {text}".format(**x) for x in answer)
         print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, row.text)
 
 
+def _beside(row: "permlm.Row[Any]", result: dict[str, Any]) -> dict[str, Any]:
+    """The input's columns and the result. A column whose name the result needs gets `input_` before it."""
+    fields = {name: value for name, value in row.fields.items() if (name, value) != ("text", result.get("text"))}
+    return {f"input_{name}" if name in result else name: value for name, value in fields.items()} | result
+
+
+@summed_reports()
 def fill(
     model: Model,
     text: Text,
@@ -136,27 +144,30 @@ def score(
     orders: int = 4,
     seed: int = 0,
     per_token: Annotated[bool, Parameter(negative=())] = False,
+    text: TextColumn = None,
     text_field: TextField = None,
     json: Json = False,
-    encoding: Encoding = None,
+    reading: Flags[ReadOptions] = None,
     options: Flags[LoadOptions] = None,
 ) -> None:
-    """Give the log-likelihood of each line. Plain output is: log-probability, perplexity, text.
+    """Give the log-likelihood of each line or row. Plain output is: log-probability, perplexity, text.
 
     Example: permlm score run sentences.txt --method backward --json
 
     Args:
         method: The order of the exact likelihood; or pseudo, for each token given all the others.
-        context: Text that precedes each line and is not scored. A JSON Lines row may have its own "context".
+        context: Text that precedes each line and is not scored. A row may have its own "context".
         orders: How many random orders to average over.
         seed: Of the random orders.
         per_token: Also give each token's log-probability and characters.
     """
     how: dict[str, Any] = {"orders": orders, "seed": seed, "per_token": per_token, "context": context}
-    for row in open_model(model, options).score_file(input, method, text_field=text_field, encoding=encoding, **how):
+    for row in open_model(model, options).score_file(
+        input, method, text=text, text_field=text_field, **how | given(reading)
+    ):
         result = row.result
         if json:
-            print_json(row.fields | {k: v for k, v in asdict(result).items() if k != "tokens" or per_token})
+            print_json(_beside(row, {k: v for k, v in asdict(result).items() if k != "tokens" or per_token}))
             continue
         print_columns(
             f"{result.log_prob:.3f}", "-" if result.perplexity is None else f"{result.perplexity:.2f}", row.text
@@ -165,6 +176,7 @@ def score(
             print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
 
 
+@summed_reports()
 def generate(
     model: Model,
     text: Text,
@@ -221,23 +233,27 @@ def embed(
     /,
     *,
     out: Path,
-    pooling: Literal["mean", "cls"] = "mean",
+    pooling: Literal["mean", "cls"] | None = None,
     per_token: Annotated[bool, Parameter(negative=())] = False,
+    text: TextColumn = None,
     text_field: TextField = None,
-    encoding: Encoding = None,
+    reading: Flags[ReadOptions] = None,
     options: Flags[LoadOptions] = None,
 ) -> None:
-    """Write one vector for each line, or for each token.
+    """Write one vector for each line or row, or for each token.
 
     Example: permlm embed run sentences.txt --out vectors.npy
 
     Args:
         out: A new .npy file.
-        pooling: The mean of the tokens' states, or the state of <cls>.
-        per_token: One vector a token. FILE.offsets.npy then has each one's line (from 0), start and end.
+        pooling: The mean of the tokens' states, or the state of <cls>. Default: the mean; but a
+            sentence-transformers model pools, normalises and cuts texts as its folder says.
+        per_token: One vector a token. FILE.offsets.npy then has each one's row (from 0), start and end.
     """
     lm = open_model(model, options)
-    n_vectors = lm.embed_file(input, out, pooling, per_token=per_token, text_field=text_field, encoding=encoding)
+    n_vectors = lm.embed_file(
+        input, out, pooling, per_token=per_token, text=text, text_field=text_field, **given(reading)
+    )
     say(f"Wrote {n_vectors:,} vector(s) to {out}")
 
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from permlm.data.tables import Table, is_number, plain_name
-from permlm.errors import DataError, PermlmError, SettingsError
-from permlm.text.scripts import is_unspaced
+from permlm.data.cells import are_classes, are_texts, is_number, plain_name
+from permlm.data.records import Records, Request
+from permlm.data.sentences import SENTENCE_COLUMNS, WORD_COLUMNS
+from permlm.errors import DataError, SettingsError
 
 # Within each tuple the names are equally likely; earlier tuples win.
 _LABELS = (
@@ -36,109 +36,112 @@ _PAIRS = (
     ("query", "passage"),
     ("text", "textpair"),
 )
-LIKELY_NAMES = [
-    *_TEXTS,
-    *(name for names in _LABELS + _PAIRS for name in names),
-    "sentence1",
-    "text1",
-    "texta",
-    "question1",
-]
+TAG_COLUMNS = ("nertags", "tags", "labels", "label", "tag", "nertag", "ner", "upos", "postags", "pos")
+_OTHER_NAMES = ("sentence1", "text1", "texta", "question1", "context", "options", "choices", "answer")
 _IDENTIFIER = re.compile(r"(?i)(^|[\W_])(id|idx|index|uid|guid|url|date|time|timestamp)$|^unnamed|^编号$|^序号$")
+_TIME = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.{0,24}")
 
 
-@dataclass(frozen=True)
-class Columns:
-    texts: list[int]
-    label: int | None
+def header_names(request: Request) -> set[str]:
+    """The plain names by which a header can be known."""
+    asked = [name for name in (*request.texts, request.label, *request.likely_names) if name and not name.isdecimal()]
+    usual = [*_TEXTS, *(name for names in _LABELS + _PAIRS for name in names), *_OTHER_NAMES]
+    return {*usual, *WORD_COLUMNS, *SENTENCE_COLUMNS, *map(plain_name, asked)} - {""}
 
 
-def find_column(table: Table, name: str) -> int | None:
+def find_column(records: Records, name: str) -> str | None:
     """By its name, or else by its number from 1."""
-    for spelled in (str.strip, plain_name):
-        matches = [index for index, column in enumerate(table.columns) if spelled(column) == spelled(name)]
-        DataError.require(
-            len(matches) <= 1, f"{table.source} has {len(matches)} columns named {name!r}; give the number of one"
-        )
+    for spelling in (str.strip, plain_name):
+        matches = [column for column in records.columns if spelling(column) == spelling(name)]
+        count = max(len(matches), sum(spelling(column) == spelling(name) for column in records.names))
+        DataError.require(count <= 1, f"{records.source} has {count} columns named {name!r}; give the number of one")
         if matches:
             return matches[0]
-    return int(name) - 1 if name.isdecimal() and 1 <= int(name) <= len(table.columns) else None
+    return records.columns[int(name) - 1] if name.isdecimal() and 1 <= int(name) <= len(records.columns) else None
 
 
-def choose_columns(
-    table: Table, texts: Sequence[str] | None, label: str | None, *, labels: str | None, n_texts: int | None = None
-) -> Columns:
-    """`labels` is "classes" or "numbers", or None if no label is needed. `n_texts` is what a trained model takes."""
-    text_columns = [_named(table, name, "--text") for name in texts or []]
-    SettingsError.require(len(text_columns) <= 2, "give --text once for a single text, or twice for a pair")
-    others = [index for index in range(len(table.columns)) if index not in text_columns]
-    label_column = _named(table, label, "--label") if label else _guess_label(table, others, labels) if labels else None
-    SettingsError.require(label_column not in text_columns, "--text and --label name the same column")
-    text_columns = text_columns or _guess_texts(table, [index for index in others if index != label_column], n_texts)
-    DataError.require(
-        n_texts in (None, len(text_columns)), f"this model takes {n_texts} text column(s); give --text for each"
-    )
-    return Columns(text_columns, label_column)
+def named_column(records: Records, name: str, option: str) -> str:
+    column = find_column(records, name)
+    if column is None:
+        raise DataError(f"{option} {name}: {records.source} has no such column, only {_listed(records.columns)}")
+    return column
 
 
-def _named(table: Table, name: str, option: str) -> int:
-    index = find_column(table, name)
-    if index is None:
-        raise DataError(f"{option} {name}: {table.source} has no such column, only {_listed(table)}")
-    return index
+def label_columns(records: Records) -> list[str]:
+    """Those that are named as labels usually are."""
+    return [column for column in records.columns if plain_name(column) in _LABELS[0]]
 
 
-def _listed(table: Table, indices: Sequence[int] = ()) -> str:
-    return ", ".join(repr(table.columns[index]) for index in indices or range(len(table.columns)))
+def choose_label(records: Records, name: str | None, texts: Sequence[str], numbers: bool = False) -> str:
+    """`texts` are the columns that --text names."""
+    taken = [named_column(records, text, "--text") for text in texts]
+    if name:
+        column = named_column(records, name, "--label")
+        SettingsError.require(column not in taken, "--text and --label name the same column")
+        return column
 
+    def fits(column: str) -> bool:
+        values = list(filter(None, records.column(column)))
+        if not numbers:
+            return are_classes(values)
+        counts_rows = values in ([str(n + first) for n in range(len(values))] for first in (0, 1))
+        return 2 * sum(map(is_number, values)) > len(values) and not counts_rows
 
-def _ambiguous(table: Table, what: str, option: str, candidates: Sequence[int]) -> PermlmError:
-    found = f"could be any of {_listed(table, candidates)}" if candidates else f"is not clear among {_listed(table)}"
-    return DataError(f"{table.source}: the column of {what} {found}; name it with {option}")
-
-
-def _guess_label(table: Table, candidates: list[int], labels: str) -> int:
-    def fits(index: int) -> bool:
-        values = [value for value in table.column(index) if value]
-        if labels == "numbers":
-            counts_rows = values in ([str(n + first) for n in range(len(values))] for first in (0, 1))
-            return 2 * sum(map(is_number, values)) > len(values) and not counts_rows
-        return 0 < len(set(values)) <= max(2, len(values) // 2) and sum(map(len, values)) < 40 * len(values)
-
+    candidates = [column for column in records.columns if column not in taken]
     for names in _LABELS:
-        named = [index for index in candidates if plain_name(table.columns[index]) in names]
-        named = [index for index in named if names is _LABELS[0] or fits(index)]
+        named = [x for x in candidates if plain_name(x) in names and (names is _LABELS[0] or fits(x))]
         if len(named) > 1:
-            raise _ambiguous(table, "labels", "--label", named)
+            raise _unclear(records, "labels", "--label", named)
         if named:
-            return named[0]
-    fitting = [index for index in candidates if fits(index) and not _IDENTIFIER.search(table.columns[index])]
-    fitting = [index for index in fitting if plain_name(table.columns[index]) not in _TEXTS]
-    fitting = [index for index in fitting if len(set(table.column(index))) > 1] or fitting
-    fitting = [index for index in fitting if not _reads_like_text(table.column(index))] or fitting
+            return named_column(records, named[0], "--label")
+    fitting = [x for x in candidates if not _IDENTIFIER.search(x) and plain_name(x) not in _TEXTS and fits(x)]
+    fitting = [column for column in fitting if len(set(records.column(column))) > 1] or fitting
+    fitting = [column for column in fitting if not are_texts(records.column(column))] or fitting
     if len(fitting) != 1:
-        raise _ambiguous(table, "labels", "--label", fitting)
+        raise _unclear(records, "labels", "--label", fitting)
     return fitting[0]
 
 
-def _guess_texts(table: Table, candidates: list[int], n_texts: int | None) -> list[int]:
-    names = {plain_name(table.columns[index]): index for index in candidates if table.has_header}
-    for first, second in _PAIRS if n_texts != 1 else ():
+def choose_texts(
+    records: Records, names: Sequence[str], count: int | None, without: Sequence[str] = (), option: str = "--text"
+) -> list[str]:
+    """One column, or two for a pair. `count` is how many are needed, where that is known."""
+    SettingsError.require(len(names) <= 2, "give --text once for a single text, or twice for a pair")
+    if not records.has_columns:
+        columns = ["text"]
+    elif names:
+        columns = [named_column(records, name, option) for name in names]
+    else:
+        excluded = set(without)
+        columns = _guess_texts(records, [x for x in records.columns if x not in excluded], count, option)
+    DataError.require(count in (None, len(columns)), f"this model takes {count} text column(s); give --text for each")
+    return columns
+
+
+def _guess_texts(records: Records, candidates: list[str], count: int | None, option: str) -> list[str]:
+    names = {plain_name(column): column for column in candidates if records.has_header}
+    for first, second in _PAIRS if count != 1 else ():
         if first in names and second in names:
             return [names[first], names[second]]
-    wordy = [i for i in candidates if _reads_like_text(table.column(i)) and not _IDENTIFIER.search(table.columns[i])]
+    if "text" in names and count == 1:
+        return [named_column(records, names["text"], option)]
+    words = [x for x in candidates if not all(is_number(y) or _TIME.fullmatch(y) or not y for y in records.column(x))]
+    wordy = {column: None for column in words if not _IDENTIFIER.search(column) and are_texts(records.column(column))}
     numbered = [(name, re.sub(r"a$", "b", name.replace("1", "2"))) for name in names if names[name] in wordy]
     pairs = [[names[first], names[second]] for first, second in numbered if second != first and second in names]
-    if len(pairs) == 1 and n_texts != 1:
+    if len(pairs) == 1 and count != 1:
         return pairs[0]
-    named = [index for name, index in names.items() if name in _TEXTS]
-    words = [index for index in candidates if not all(map(is_number, table.column(index)))]
-    found = named if named and n_texts != 2 else wordy or words
-    if len(found) == (n_texts or 1) or (len(found) == 2 and not table.has_header and n_texts is None):
+    named = [named_column(records, column, option) for name, column in names.items() if name in _TEXTS]
+    found = named if named and count != 2 else list(wordy) or words
+    if len(found) == (count or 1) or (len(found) == 2 and not records.has_header and count is None):
         return found
-    raise _ambiguous(table, "text", "--text (twice for a pair)", found)
+    raise _unclear(records, "text", option if count == 1 else f"{option} (twice for a pair)", found)
 
 
-def _reads_like_text(values: list[str]) -> bool:
-    wordy = sum(" " in value or len(value) > 40 or (len(value) > 3 and is_unspaced(value[-2])) for value in values)
-    return 2 * wordy > len(values) and len(set(values)) > min(2, len(values) - 1)
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(map(repr, columns[:20])) + (", …" if len(columns) > 20 else "")
+
+
+def _unclear(records: Records, what: str, option: str, candidates: Sequence[str]) -> DataError:
+    found = f"could be any of {_listed(candidates)}" if candidates else f"is not clear among {_listed(records.columns)}"
+    return DataError(f"{records.source}: the column of {what} {found}; name it with {option}")

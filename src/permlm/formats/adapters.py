@@ -1,6 +1,5 @@
 """A model as adapters over a base that is stored elsewhere."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from permlm.errors import FormatError
 from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, described
-from permlm.formats.tensors import read_tensors
+from permlm.formats.tensors import checksum, read_tensors
 from permlm.model.adapters import add_adapters, is_adapter, merged
 from permlm.runtime.model import Base, Model, Pretraining
 from permlm.runtime.weights import NoInitialisation, check_tensor, fill_weights, rebuilt
@@ -35,15 +34,6 @@ class Unmerged:
         return replace(
             rebuilt(model, model.network.config, merged(model.weights() | dict(self.adapters))), card=model.card
         )
-
-
-def checksum(weights: Mapping[str, Tensor]) -> str:
-    """Of the numbers alone, so that it holds whichever file format they came from."""
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(name.encode())
-        digest.update(weights[name].numpy().data)
-    return digest.hexdigest()
 
 
 def read_adapted(folder: Path, description: dict[str, Any], base: Base, loaded: Model) -> Unmerged:

@@ -1,6 +1,6 @@
 """Handing a model to other software. The output appears whole or not at all."""
 
-import tempfile
+import filecmp
 from pathlib import Path
 from typing import Literal
 
@@ -11,30 +11,33 @@ from permlm.formats.transformers import write_transformers
 from permlm.runtime.determinism import own_randomness
 from permlm.runtime.model import Model
 from permlm.settings import check_choice
-from permlm.storage import PARTIAL, require_unused, staged
+from permlm.storage import PARTIAL, new_output, remove, require_unused
 
 Format = Literal["transformers", "onnx"]
 
 
 def export_model(model: Model, format: Format, out: Path) -> None:
     check_choice("format", format, Format)
-    require_unused(out)
-    with own_randomness(torch.device("cpu")):
+    with own_randomness(torch.device("cpu")), new_output(out) as draft:
         if format == "onnx" and out.suffix == ".onnx":
-            return _export_beside(model, out)
-        with staged(out) as draft:
+            _export_beside(model, out, draft)
+        else:
             draft.mkdir()
             (write_onnx if format == "onnx" else write_transformers)(model, draft)
 
 
-def _export_beside(model: Model, out: Path) -> None:
-    """The graph under the name asked for, with the tokenizer's files in the same folder."""
-    with staged(out) as draft, tempfile.TemporaryDirectory(PARTIAL, ".", out.resolve().parent) as scratch:
-        write_onnx(model, Path(scratch), out.name)
-        Path(scratch, out.name).rename(draft)
-        companions = {file: out.with_name(file.name) for file in Path(scratch).iterdir()}
+def _export_beside(model: Model, out: Path, draft: Path) -> None:
+    """The graph, which is to be `out`, with the tokenizer's files in the same folder."""
+    remove(scratch := draft.with_name(f"{draft.name}{PARTIAL}"))
+    try:
+        scratch.mkdir()
+        write_onnx(model, scratch, out.name)
+        (scratch / out.name).rename(draft)
+        companions = {file: out.with_name(file.name) for file in scratch.iterdir()}
         for file, destination in companions.items():
-            if not (destination.is_file() and destination.read_bytes() == file.read_bytes()):
+            if not (destination.is_file() and filecmp.cmp(file, destination, shallow=False)):
                 require_unused(destination)
         for file, destination in companions.items():
             file.replace(destination)
+    finally:
+        remove(scratch)

@@ -1,7 +1,7 @@
 """Our model folder.
 
 permlm.json             version, network, pretraining, task head, and the run's settings and results
-model.safetensors       float32 weights; or
+model.safetensors       float32 weights, with their checksum in its metadata; or
 adapter.safetensors     only those that were trained over a base, which permlm.json names
 permlm_tokenizer.json   with spiece.model or tokenizer.json
 README.md               a model card
@@ -17,7 +17,7 @@ from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.model.adapters import is_adapter, merged
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.model import Embedding, Model, Pretraining
 from permlm.runtime.weights import fill_weights, skeleton
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ from permlm.text.vocabulary import read_tokenizer
 MODEL_FILE = "permlm.json"
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # which adds the checksum, and "embedding"
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -36,6 +36,7 @@ def describe(model: Model) -> dict[str, Any]:
         "pretraining": asdict(model.pretraining),
         "head": None if model.head is None else asdict(model.head.config),
         "base": None if model.base is None else asdict(model.base),
+        "embedding": None if model.embedding is None else asdict(model.embedding),
         "card": model.card,
     }
 
@@ -51,6 +52,7 @@ def described(description: dict[str, Any], tokenizer: Tokenizer) -> Model:
         NetworkConfig(**description["network"]), tokenizer, Pretraining(**description["pretraining"]), head
     )
     model.card = description["card"]
+    model.embedding = Embedding(**settings) if (settings := description.get("embedding")) else None
     return model
 
 
@@ -69,9 +71,9 @@ def write_model(model: Model, folder: Path) -> None:
     """Each file is replaced whole, and the one that makes the folder a model comes last."""
     model.tokenizer.save(folder)
     if model.base is None:
-        write_tensors(folder / WEIGHTS_FILE, merged(model.weights()))
+        write_tensors(folder / WEIGHTS_FILE, merged(model.weights()), checked=True)
     else:
-        write_tensors(folder / ADAPTER_FILE, model.trained_weights())
+        write_tensors(folder / ADAPTER_FILE, model.trained_weights(), checked=True)
     with staged(folder / "README.md") as draft:
         draft.write_text(_model_card(model), encoding="utf-8")
     write_json(folder / MODEL_FILE, describe(model))

@@ -13,6 +13,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 from permlm.console import say
 from permlm.errors import FormatError, UnsupportedError
+from permlm.formats.added_tokens import added_tokens, as_configured, with_added_tokens, with_pieces
 from permlm.formats.families import FAMILIES
 from permlm.formats.families.family import Family
 from permlm.formats.files import Folder
@@ -30,18 +31,22 @@ _NEVER = -1e4  # the score of a piece that must not be chosen
 
 
 def read_foreign_tokenizer(files: Folder, family: Family, config: dict[str, Any]) -> Tokenizer:
-    settings_path = files.find("tokenizer_config.json")
-    settings = read_json(settings_path) if settings_path else {}
+    settings = files.settings("tokenizer_config.json") or {}
     if family.model_type == "xlnet" or "permlm_rules" in settings:
         path = files.first("spiece.model", "tokenizer.json")
         if path is None:
             return NoTokenizer(files)
         if path.name == "spiece.model" or is_xlnet_json(path):
-            return read_xlnet_tokenizer(path, settings)
+            tokenizer = read_xlnet_tokenizer(path, settings)
+            added = added_tokens(files, settings, config, tokenizer.vocab_size)
+            return with_pieces(tokenizer, [token["content"] for token in added], files)
     path = files.need("tokenizer.json", "vocab.txt", "vocab.json")
-    definition = read_bytes(path) if path.name == "tokenizer.json" else _from_vocabulary(files, path, settings)
+    if path.name == "tokenizer.json":
+        definition = read_bytes(path)
+    else:
+        definition = with_added_tokens(_from_vocabulary(files, path, settings), files, settings, config)
     if not family.architecture.get("causal"):
-        return JsonTokenizer(definition, path)
+        return JsonTokenizer(as_configured(definition, settings), path)
     plain = JsonTokenizer(definition, path)
 
     def named(role: str) -> str | None:
@@ -77,7 +82,7 @@ def is_xlnet_json(path: Path) -> bool:
     return isinstance(pieces, list) and [entry[:1] for entry in pieces[:9]] == [[name] for name in XLNET_SPECIALS]
 
 
-def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
+def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> SentencePieceTokenizer:
     """From spiece.model, or from the tokenizer.json that is all that newer transformers versions save."""
     with fields_of(path.with_name("tokenizer_config.json")):
         authors = Rules(True, bool(settings.get("keep_accents")), bool(settings.get("do_lower_case")))
@@ -90,9 +95,7 @@ def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
             ordinary = Piece.NORMAL if score else Piece.USER_DEFINED
             kind = Piece.UNKNOWN if index == 0 else Piece.CONTROL if index < XLNET_SPECIALS.index("<eop>") else ordinary
             proto.pieces.add(piece=piece, score=score, type=kind)
-        for added in content.get("added_tokens", []):
-            if added["id"] == len(proto.pieces):
-                proto.pieces.add(piece=added["content"], type=Piece.USER_DEFINED)
+        added = [token["content"] for token in content.get("added_tokens", []) if token["id"] >= len(proto.pieces)]
         proto.normalizer_spec.name = "identity"
         for step in (content.get("normalizer") or {}).get("normalizers", []):
             if step["type"] == "Precompiled":
@@ -100,7 +103,7 @@ def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> Tokenizer:
     if rules.xlnet and not proto.normalizer_spec.precompiled_charsmap:
         spec = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_normalizer_spec()
         proto.normalizer_spec.precompiled_charsmap = type(proto.normalizer_spec).FromString(spec).precompiled_charsmap
-    return SentencePieceTokenizer(proto.SerializeToString(), rules, path)
+    return with_pieces(SentencePieceTokenizer(proto.SerializeToString(), rules, path), added, path)
 
 
 def write_foreign_tokenizer(model: Model, folder: Path) -> None:

@@ -5,28 +5,43 @@ import re
 from pathlib import Path
 from typing import Any
 
+from permlm.console import say
 from permlm.errors import FormatError, HubError, SettingsError
-from permlm.formats.adapters import Unmerged, checksum, read_adapted
+from permlm.formats.adapters import Unmerged, read_adapted
 from permlm.formats.files import Folder, Hub
 from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_description, read_model
 from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenizer
 from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
+from permlm.formats.tensors import checksum
 from permlm.formats.transformers import WEIGHT_FILES, read_transformers, read_transformers_tokenizer
 from permlm.runtime.model import Base, Model
 from permlm.settings import MAX_RANK, check_number
 from permlm.storage import fields_of, read_bytes, read_json
 from permlm.text.json_tokenizer import JsonTokenizer
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import Rules
 from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
 from permlm.text.vocabulary import read_tokenizer
 
 _READY = Path(__file__).parent.parent / "ready"  # the models that come with permlm
+_LEAST_USED = 0.9  # of an embedding's rows. Models pad theirs to a round number, but by less
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".zip", ".json", ".model", ".index", ".txt", ".safetensors", ".bin")
 
 
 def load_model(name: str, revision: str | None = None) -> Model:
+    model = _read_model(name, revision)
+    n_tokens, n_rows = model.tokenizer.vocab_size, model.network.config.vocab_size
+    if n_tokens < _LEAST_USED * n_rows and not isinstance(model.tokenizer, NoTokenizer):
+        say(
+            f"Warning: the tokenizer of {name} has {n_tokens:,} tokens, but its model has {n_rows:,}. "
+            "If the tokenizer belongs to another model, every result will be wrong"
+        )
+    return model
+
+
+def _read_model(name: str, revision: str | None) -> Model:
     path = _local(name, revision)
     if path is None:
         return read_transformers(Hub(name, revision))
@@ -117,14 +132,15 @@ def _read_tokenizer_file(path: Path) -> Tokenizer:
 
 def _local(name: str, revision: str | None) -> Path | None:
     """None for a Hugging Face name. What can only be a mistyped path is not sent to the hub."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and os.path.exists(path):
         SettingsError.require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
         return path
     if name.isalpha() and (_READY / name / MODEL_FILE).is_file():
         SettingsError.require(revision is None, f"--revision is for Hugging Face names, and {name} comes with permlm")
         return _READY / name
-    in_local_folder = "/" in name and os.path.isdir(path.parent)
-    could_be_remote = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS) and not in_local_folder
+    if name and os.path.isfile(index := f"{path}.index"):  # TensorFlow names a checkpoint by its files' prefix
+        return _local(index, revision)
+    could_be_remote = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS)
     FormatError.require(could_be_remote, f"{name or repr(name)} does not exist")
     return None

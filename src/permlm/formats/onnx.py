@@ -37,7 +37,11 @@ class _Graph(nn.Module):
             self.outputs[1:] = ["start_log_probs", "best_starts", "end_log_probs", *no_answer]
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor, answer_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        token_type_ids: Tensor | None = None,
+        answer_mask: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         real_BT = attention_mask != 0
         states_BTD = self.network(Batch(input_ids, segments=token_type_ids, real=real_BT)).content
@@ -75,6 +79,7 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
             external_data=sum(weight.nbytes for weight in model.weights().values()) > _LARGEST_FILE,
         )
 
+    _tidy(folder / file_name, example)
     session, worst = runtime.InferenceSession(folder / file_name, providers=["CPUExecutionProvider"]), 0.0
     for rows, length in ((1, _N_STARTS), (3, min(150, longest or 150))):
         inputs = _inputs(model, rows, min(length, longest or length))
@@ -90,6 +95,20 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
     write_foreign_tokenizer(model, folder)
     if model.head is not None:
         write_json(folder / "task.json", {"format_version": FORMAT_VERSION} | asdict(model.head.config))
+
+
+def _tidy(path: Path, inputs: dict[str, Tensor]) -> None:
+    """Drop the exporter's notes, which hold local paths. A network with no segments takes them, but needs none."""
+    onnx = import_extra("onnx", "onnx")
+    proto = onnx.load(path, load_external_data=False)
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    if "token_type_ids" not in inputs:
+        optional = onnx.helper.make_optional_type_proto(graph.input[0].type)
+        graph.input.insert(2, onnx.helper.make_value_info("token_type_ids", optional))
+    path.write_bytes(proto.SerializeToString())
 
 
 @contextlib.contextmanager
@@ -112,6 +131,7 @@ def _inputs(model: Model, rows: int, length: int) -> dict[str, Tensor]:
     inputs = {
         "input_ids": torch.randint(config.vocab_size, (rows, length), generator=generator),
         "attention_mask": mask,
-        "token_type_ids": torch.randint(max(1, config.n_segments), mask.shape, generator=generator),
     }
+    if config.has_segments:
+        inputs["token_type_ids"] = torch.randint(max(1, config.n_segments), mask.shape, generator=generator)
     return inputs | ({"answer_mask": mask.clone()} if isinstance(model.head, SpanHead) else {})

@@ -14,9 +14,10 @@ from permlm.formats.families import FAMILIES
 from permlm.formats.families.family import HEAD_CLASSES, Family
 from permlm.formats.files import Folder
 from permlm.formats.foreign_tokenizers import read_foreign_tokenizer, write_foreign_tokenizer
+from permlm.formats.sentence_transformers import read_embedding
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
+from permlm.runtime.model import Embedding, Model, Pretraining
 from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of, read_json, write_json
 from permlm.text.tokenizer import Tokenizer
@@ -33,6 +34,9 @@ WEIGHT_FILES = (
 # The task that a foreign head of each kind is taken to serve.
 _TASKS = {"sequence": "classify", "choice": "choice", "token": "tag", "span": "qa"}
 _LABELLED = ("sequence", "token")
+_MULTILABEL = "multi_label_classification"
+_EMBEDDING, _QUERY_START = "network.embeddings.tokens.weight", "network.embeddings.query_start"
+_TASK_TENSOR = re.compile(r"(classifier|score|logits_proj|qa_outputs|start_logits)\.")
 
 
 def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
@@ -70,7 +74,10 @@ def read_transformers(files: Folder) -> Model:
         elif ours.get("has_extras"):
             tensors |= read_tensors(files.need(EXTRAS_FILE))
         config = replace(config, **{name: conversion[name] for name in _CONVERSION if name in conversion})
-    model, weights = skeleton(config, tokenizer, pretraining, head), {}
+    if family.output_matrix in tensors and config.tied_output:  # of tied weights, some writers keep only this one
+        tensors.setdefault(family.their_name(_EMBEDDING, None) or "", tensors[family.output_matrix])
+    model, weights = _with_stored_heads(skeleton(config, tokenizer, pretraining, head), family, tensors, source), {}
+    config, head = model.network.config, None if model.head is None else model.head.config
     for name, expected in model.weights().items():
         theirs = family.their_name(name, head) or name
         FormatError.require(theirs in tensors, f"{source} lacks the tensor {re.sub(r'#[0-9]', '', theirs)}")
@@ -81,11 +88,34 @@ def read_transformers(files: Folder) -> Model:
         FormatError.require(
             not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says"
         )
-        untied = name == family.output_matrix and not torch.equal(tensor, weights["network.embeddings.tokens.weight"])
+        untied = name == family.output_matrix and not torch.equal(tensor, weights[_EMBEDDING])
         UnsupportedError.require(
             not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported"
         )
+    unused = sorted(name for name in tensors if _TASK_TENSOR.match(name))
+    if unused and head is None and not any(ending in architecture for ending in HEAD_CLASSES.values()):
+        say(
+            f"{source} holds a task's head ({unused[0]}), which is left out because {path.name} names no class for "
+            f'it. To use it, put one such as {family.class_prefix}{HEAD_CLASSES["sequence"]} under "architectures"'
+        )
+    with fields_of(path):
+        stored = ours.get("embedding") and Embedding(**ours["embedding"])
+    # Few language models have these settings, so the hub's silence about them is worth no warning.
+    may_have = not ours and not head and (not config.lm_head or files.find("modules.json"))
+    model.embedding = read_embedding(files, config.causal) if may_have else stored or None
     return fill_weights(model, weights, source)
+
+
+def _with_stored_heads(model: Model, family: Family, tensors: dict[str, Tensor], source: Path) -> Model:
+    """Without a head that `architectures` names and the weights lack. transformers would draw a random one."""
+    config, head = model.network.config, None if model.head is None else model.head.config
+    names = {name: family.their_name(name, head) or name for name in model.weights()}
+    for prefixes, title in (("task.", "task's head"), (("network.head.", _QUERY_START), "language-model head")):
+        if missing := [theirs for name, theirs in names.items() if name.startswith(prefixes) and theirs not in tensors]:
+            say(f"{source} lacks {re.sub(r'#[0-9]', '', missing[0])}, so the model is opened without its {title}")
+            config, head = (config, None) if prefixes == "task." else (replace(config, lm_head=False), head)
+    is_whole = config is model.network.config and (head is None) == (model.head is None)
+    return model if is_whole else skeleton(config, model.tokenizer, model.pretraining, head)
 
 
 def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Path, dict[str, Tensor]]:
@@ -123,18 +153,20 @@ def _read_head(
     kind: Any = next((kind for kind, ending in HEAD_CLASSES.items() if ending in architecture), None)
     if kind is None:
         return None
-    if settings.get("problem_type") == "multi_label_classification":
-        say("This checkpoint's head gives several labels a text, which permlm does not do: it is read as an encoder")
-        return None
     names = settings.get("id2label") or {str(index): f"LABEL_{index}" for index in range(settings.get("num_labels", 2))}
     task, labels = _TASKS[kind], [str(names[str(n)]) for n in range(len(names))] if kind in _LABELLED else []
-    if kind == "sequence" and len(labels) == 1:
+    if kind == "sequence" and settings.get("problem_type") == _MULTILABEL:
+        task = "multilabel"
+    elif kind == "sequence" and len(labels) == 1:
         task, labels = "regress", []
+    elif kind == "sequence" and settings.get("problem_type") == "regression":
+        say("This checkpoint's head gives several numbers a text, which permlm does not do: it is read as an encoder")
+        return None
     style: dict[str, Any] = dict(
         family.read_head_style(settings), end_given_start=f"{family.span_output}#0.weight" not in tensors
     )
     ours = settings.get("permlm", {}).get("head") or {}
-    if ours.get("kind") == kind and bool(ours["labels"]) == bool(labels):
+    if ours.get("kind") == kind and bool(ours["labels"]) == bool(labels) and task != "multilabel":
         task = ours["task"]
     return HeadConfig(task, kind, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
 
@@ -154,6 +186,7 @@ def write_transformers(model: Model, folder: Path) -> None:
     architecture = family.lm_class if config.lm_head else f"{family.class_prefix}Model"
     if head:
         architecture = family.head_class(head)
+        settings |= {"problem_type": _MULTILABEL} if head.task == "multilabel" else {}
         if head.kind in _LABELLED:
             labels = head.labels or ["value"]
             settings |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
@@ -161,6 +194,7 @@ def write_transformers(model: Model, folder: Path) -> None:
     settings |= {"model_type": family.model_type, "architectures": [architecture], "vocab_size": config.vocab_size}
     settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
+    settings["permlm"] |= {"embedding": asdict(model.embedding)} if model.embedding else {}
 
     weights = {name: weight.detach().cpu() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
     if head and (head.scale, head.offset) != (1, 0):

@@ -7,34 +7,45 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from permlm.inference.embed import Pooling, embed, embed_tokens
+from permlm.inference.embed import Embedder
 from permlm.runtime.batching import in_blocks
-from permlm.runtime.model import Model
-from permlm.storage import require_unused, staged
+from permlm.storage import new_output, require_unused, staged
 
 _BLOCK_TEXTS = 256
 
 
-def write_embeddings(model: Model, texts: Iterable[str], path: Path, pooling: Pooling | None) -> int:
-    """One vector a text; without pooling one a token, with their offsets in a second file. Gives their number."""
-    n_texts = n_vectors = 0
+def write_embeddings(embedder: Embedder, texts: Iterable[str], path: Path, per_token: bool) -> int:
+    """One vector a text; or one a token, with their offsets in a second file. Gives their number."""
+    model, n_texts, n_vectors = embedder.model, 0, 0
     with ExitStack() as stack:
-        add_vectors = stack.enter_context(_growing(path, "<f4", model.network.config.width))
-        if pooling is None:
-            add_offsets = stack.enter_context(_growing(path.with_suffix(".offsets.npy"), "<i8", 3))
+        # The vectors get their name last, so offsets without them are what an unfinished command left.
+        add_vectors = stack.enter_context(
+            _growing(stack.enter_context(new_output(path)), "<f4", model.network.config.width)
+        )
+        if per_token:
+            if not _holds_offsets(offsets := path.with_suffix(".offsets.npy")):
+                require_unused(offsets)
+            add_offsets = stack.enter_context(_growing(stack.enter_context(staged(offsets)), "<i8", 3))
         for block in in_blocks(texts, _BLOCK_TEXTS):
-            if pooling is None:
-                tokens = embed_tokens(model, block)
+            if per_token:
+                tokens = embedder.tokens(block)
                 add_offsets(tokens.offsets + np.array([n_texts, 0, 0]))
-            add_vectors(vectors := tokens.vectors if pooling is None else embed(model, block, pooling))
+            add_vectors(vectors := tokens.vectors if per_token else embedder.texts(block))
             n_texts, n_vectors = n_texts + len(block), n_vectors + len(vectors)
     return n_vectors
 
 
+def _holds_offsets(path: Path) -> bool:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError):
+        return False
+    return array.dtype == "<i8" and array.shape[1:] == (3,)
+
+
 @contextmanager
 def _growing(path: Path, dtype: str, width: int) -> Iterator[Callable[[np.ndarray], object]]:
-    require_unused(path)
-    with staged(path) as draft, draft.open("wb") as file:
+    with path.open("wb") as file:
         # The header is padded for a first dimension of any size, so it can be written again at the end.
         header = {"descr": dtype, "fortran_order": False, "shape": (0, width)}
         write_array_header_1_0(file, header)

@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from permlm.console import Tally, excerpt
 from permlm.runtime.batching import by_length, packed_batch
-from permlm.runtime.model import Model
+from permlm.runtime.model import Embedding, Model
 from permlm.runtime.windows import empty_memory, overlapping, window_of
 from permlm.settings import check_choice
+from permlm.text.checks import check_text
 from permlm.text.tokenizer import Packed
+from permlm.text.unknown import UnknownTokens
 
 Pooling = Literal["mean", "cls"]
 
@@ -31,30 +34,63 @@ class _Piece(NamedTuple):
     cls: int | None
 
 
-def embed(model: Model, texts: Sequence[str], pooling: Pooling) -> np.ndarray:
-    check_choice("pooling", pooling, Pooling)
-    totals, counts = np.zeros((len(texts), model.network.config.width)), np.zeros((len(texts), 1))
-    rows = model.tokenizer.encode_batch(texts)
-    for text, states, own, cls in _pieces(model, rows, with_cls=pooling == "cls"):
-        if pooling == "cls":
-            states = states[:0] if cls is None else states[cls, None]
-        elif len(rows[text]) > _room(model):
-            states = states[own]
-        # Else the mean includes [CLS] and [SEP], as sentence-transformers' does.
-        totals[text] += states.sum(0).numpy()
-        counts[text] += len(states)
-    return (totals / counts).astype(np.float32)
+class Embedder:
+    """It counts what it cut or could not spell, over all its calls."""
 
+    def __init__(self, model: Model, pooling: Pooling | None = None) -> None:
+        """With no `pooling`, it follows the model's own settings, if it has any."""
+        if pooling is not None:
+            check_choice("pooling", pooling, Pooling)
+        self.model, self.settings = model, Embedding(pooling) if pooling else model.embedding or Embedding()
+        self._unknown = UnknownTokens(model.tokenizer)
+        limit = f"Cut to the model's max_seq_length of {self.settings.max_tokens} tokens (--pooling reads all):"
+        self._cut = Tally(limit, "text")
 
-def embed_tokens(model: Model, texts: Sequence[str]) -> TokenVectors:
-    tokens = [model.tokenizer.tokenize(text) for text in texts]
-    offsets = [(text, *span) for text, row in enumerate(tokens) for span in row.offsets]
-    vectors = np.empty((len(offsets), model.network.config.width), dtype=np.float32)
-    next_row = np.cumsum([0] + [len(row.ids) for row in tokens])
-    for text, states, own, _ in _pieces(model, [row.ids for row in tokens], with_cls=False):
-        vectors[next_row[text] : next_row[text] + len(states[own])] = states[own].numpy()
-        next_row[text] += len(states[own])
-    return TokenVectors(vectors, np.array(offsets, dtype=np.int64).reshape(-1, 3))
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        model, pooling = self.model, self.settings.pooling
+        rows, room = self._encoded(texts), _room(model)
+        pooled = np.full((len(texts), model.network.config.width), -np.inf if pooling == "max" else 0.0)
+        counts = np.zeros((len(texts), 1))
+        for text, states, own, cls in _pieces(model, rows, with_cls=pooling == "cls"):
+            if pooling == "cls":
+                states = states[:0] if cls is None else states[cls, None]
+            elif len(rows[text]) > room:
+                states = states[own]
+            # Else [CLS] and [SEP] count too, as they do in sentence-transformers.
+            if pooling == "max":
+                pooled[text], counts[text] = np.maximum(pooled[text], states.amax(0).numpy()), 1
+            else:
+                pooled[text] += states.sum(0).numpy()
+                counts[text] += len(states)
+        lengths = np.linalg.norm(pooled, axis=1, keepdims=True).clip(1e-12) if self.settings.normalise else counts
+        return (pooled / lengths).astype(np.float32)
+
+    def tokens(self, texts: Sequence[str]) -> TokenVectors:
+        model, tokens = self.model, [self.model.tokenizer.tokenize(text) for text in texts]
+        for text, row in zip(texts, tokens, strict=True):
+            self._unknown.add_encoded(text, row.ids)
+        offsets = [(text, *span) for text, row in enumerate(tokens) for span in row.offsets]
+        vectors = np.empty((len(offsets), model.network.config.width), dtype=np.float32)
+        next_row = np.cumsum([0] + [len(row.ids) for row in tokens])
+        for number, states, own, _ in _pieces(model, [row.ids for row in tokens], with_cls=False):
+            vectors[next_row[number] : next_row[number] + len(states[own])] = states[own].numpy()
+            next_row[number] += len(states[own])
+        return TokenVectors(vectors, np.array(offsets, dtype=np.int64).reshape(-1, 3))
+
+    def report(self) -> None:
+        self._unknown.report()
+        self._cut.report()
+
+    def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
+        tokenizer, limit = self.model.tokenizer, self.settings.max_tokens
+        texts = [check_text(text, "a text").lower() for text in texts] if self.settings.lower_case else texts
+        rows, n_added = tokenizer.encode_batch(texts), len(tokenizer.pack([]).ids)
+        for text, ids in zip(texts, rows, strict=True):
+            if limit and len(ids) + n_added > limit:
+                self._cut.add(excerpt(text))
+                del ids[max(1, limit - n_added) :]
+            self._unknown.add_encoded(text, ids)
+        return rows
 
 
 def _room(model: Model) -> int:

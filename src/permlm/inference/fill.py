@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from itertools import islice, pairwise, product
 from typing import Literal
 
 import numpy as np
@@ -51,6 +51,10 @@ class Filler:
     def _beam(self) -> int:
         return max(16, 2 * self.top) if self.beam is None else self.beam
 
+    @property
+    def _widest(self) -> int:
+        return min(longest_pass(self.model), max(window_of(self.model), _WIDEST_WINDOW))
+
     def search(self, text: str) -> list[Filling]:
         template = Template.parse(text)
         n_combinations = math.prod(min(len(lengths), MAX_COMBINATIONS + 1) for lengths in template.lengths)
@@ -64,25 +68,25 @@ class Filler:
             f"this search (combinations of lengths × beam × gap tokens = {size:,}) is past the limit of "
             f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller --beam or --top",
         )
-        gaps = Gaps(template, self.model.tokenizer)
+        gaps = Gaps(template, self.model.tokenizer, self._widest)
         found = [Filling("", [], 0.0, [], [])]
         for group in self._groups(gaps, [lengths[-1] for lengths in template.lengths]):
             choices = product(*(template.lengths[gap] for gap in group.gaps))
             own = self._best([filling for lengths in choices for filling in self._beam_search(gaps, group, lengths)])
             found = self._best([_joined(first, second) for first in found for second in own[: 2 * self.top]])
         DataError.require(found, "no token of this model's vocabulary fits the gap and the spaces around it")
-        return _with_texts(found, template)[: self.top]
+        return list(islice(_with_texts(found, template), self.top))
 
     def ranked(self, text: str, candidates: Sequence[Sequence[str]]) -> list[Filling]:
         """All of the candidates, best first. Each has its own length, whatever the gap says."""
         template = Template.parse(text)
-        gaps, n_gaps = Gaps(template, self.model.tokenizer), len(template.lengths)
+        gaps, n_gaps = Gaps(template, self.model.tokenizer, self._widest), len(template.lengths)
         SettingsError.require(candidates, "the list of candidates is empty")
         for fills in candidates:
             DataError.require(
                 len(fills) == n_gaps, f"the text has {n_gaps} gap(s), but the candidate {list(fills)} has {len(fills)}"
             )
-        distinct = list(dict.fromkeys(map(tuple, candidates)))
+        distinct = list(dict.fromkeys(tuple(map(gaps.trimmed, range(n_gaps), fills)) for fills in candidates))
         encoded = [[gaps.encoded(gap, fill) for gap, fill in enumerate(fills)] for fills in distinct]
         found = [Filling("", list(fills), 0.0, [], []) for fills in distinct]
         for group in self._groups(gaps, [max(map(len, options)) for options in zip(*encoded, strict=True)]):
@@ -95,7 +99,7 @@ class Filler:
                 for q, total in zip(requests, totals.tolist(), strict=True)
             ]
             found = list(map(_joined, found, parts))
-        return _with_texts(sorted(found, key=self._cost), template)
+        return list(_with_texts(sorted(found, key=self._cost), template))
 
     def _cost(self, filling: Filling) -> float:
         return -filling.log_prob / (len(filling.targets) if self.rank == "mean" else 1)
@@ -112,7 +116,7 @@ class Filler:
         model, contexts = self.model, gaps.contexts
         before, after = opening(model), closing(model) if model.objective.sees_right else []
         frame = len(before) + len(after)
-        widest = min(longest_pass(model), max(window_of(model), _WIDEST_WINDOW)) - frame
+        widest = self._widest - frame
         pending, cut = [range(len(longest))], False
         while pending:
             group = pending.pop()
@@ -191,8 +195,9 @@ def _joined(first: Filling, second: Filling) -> Filling:
     return Filling("", first.fills + second.fills, first.log_prob + second.log_prob, first.ids + second.ids, targets)
 
 
-def _with_texts(fillings: list[Filling], template: Template) -> list[Filling]:
-    distinct: dict[str, Filling] = {}
+def _with_texts(fillings: list[Filling], template: Template) -> Iterator[Filling]:
+    seen: set[str] = set()
     for filling in fillings:
-        distinct.setdefault(template.text(filling.fills), filling)
-    return [replace(filling, text=text) for text, filling in distinct.items()]
+        if (text := template.text(filling.fills)) not in seen:
+            seen.add(text)
+            yield replace(filling, text=text)

@@ -12,8 +12,10 @@ from permlm.errors import DataError
 from permlm.text.checks import check_text
 from permlm.text.scripts import is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
+from permlm.text.unknown import UnknownTokens
 
 MAX_GAP = 64
+_CHARS_A_TOKEN = 32  # far more than any text has on average
 _GAP_LIKE = re.compile(r"<mask(?![\w-])[^<>\s]{0,24}>?|\[MASK(?![\w-])[^\[\]\s]{0,24}\]?|<mask [^<>]{0,12}>")
 _GAP = re.compile(r"<mask>|\[MASK\]|<mask:([0-9]{1,9})(?:-([0-9]{1,9}))?>")
 _FORMS = "<mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for one to four"
@@ -58,15 +60,19 @@ class Template:
 class Gaps:
     """A template under one tokenizer. The context's ids are `contexts`, and a gap follows each but the last."""
 
-    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: Template, tokenizer: Tokenizer, reach: int) -> None:
+        """No window sees further than `reach` tokens from a gap."""
         self.template, self.tokenizer = template, tokenizer
         self.contexts: list[list[int]] = []
         self.starts: list[Start] = []
+        unknown = UnknownTokens(tokenizer)
         for index, fragment in enumerate(template.fragments):
             is_last = index == len(template.lengths)
             # A space before a gap is no token of its own: the gap's first token brings it.
             typed = fragment if is_last or tokenizer.spaces == "tokens" else fragment.rstrip()
+            typed = _ends_of(typed, reach * _CHARS_A_TOKEN)
             ids = tokenizer.tokenize(typed, continues=index > 0).ids
+            unknown.add_encoded(typed, ids)
             if not is_last:
                 start = self._start(index)
                 # Chinese pieces seldom include the space with which SentencePiece starts a text.
@@ -74,6 +80,7 @@ class Gaps:
                     ids, start = [*ids, tokenizer.surfaces.index(" ")], "no space"
                 self.starts.append(start)
             self.contexts.append(ids)
+        unknown.report()
 
     def _start(self, gap: int) -> Start:
         tokenizer, before = self.tokenizer, self.template.fragments[gap]
@@ -104,12 +111,24 @@ class Gaps:
         text = self.tokenizer.continuation(ids)
         return text if self.starts[gap] == "any" else text.lstrip()
 
+    def trimmed(self, gap: int, fill: str) -> str:
+        """A candidate without the spaces that the text has around the gap already."""
+        before, after = self.template.fragments[gap : gap + 2]
+        fill = check_text(fill, "a candidate")
+        fill = fill.lstrip(" ") if before.endswith(" ") or self.starts[gap] == "space" else fill
+        return fill.rstrip(" ") if after.startswith(" ") else fill
+
     def encoded(self, gap: int, fill: str) -> list[int]:
         """The ids of a given filling, as they would be in this gap."""
         spaced = self.starts[gap] in ("space", "new word")
-        ids = self.tokenizer.tokenize(" " * spaced + check_text(fill, "a candidate"), continues=True).ids
+        ids = self.tokenizer.tokenize(" " * spaced + fill, continues=True).ids
         DataError.require(ids and fill.strip(), "a candidate is empty")
         DataError.require(
             self.tokenizer.special.unknown not in ids, f"the model's tokenizer cannot spell {excerpt(fill)}"
         )
         return ids
+
+
+def _ends_of(text: str, length: int) -> str:
+    """Tokenising the middle of a very long text would take gigabytes, and no gap could see it."""
+    return text if len(text) <= 2 * length else f"{text[:length]} {text[-length:]}"

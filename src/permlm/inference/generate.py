@@ -20,9 +20,11 @@ from permlm.runtime.windows import closing, empty_memory, opening, reads_through
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import is_word_character
+from permlm.text.unknown import report_unknown
 
 MAX_TOKENS = 1_000_000
 BATCH_ROWS = 16
+_DECODED_AGAIN = 8  # tokens, which are all that the spelling of the next one depends on
 
 
 @dataclass(frozen=True)
@@ -87,18 +89,24 @@ class Generator:
             for _ in self._write(rows):
                 pass
             texts += [self._spelled(prompt, row.written) for prompt, row in zip(block, rows, strict=True)]
+        report_unknown(self.model.tokenizer, [*prompts, self.ending])
         return texts
 
     def stream(self, prompt: str) -> Iterator[str]:
         """The same text as a call gives, in pieces as it is written."""
-        row, shown = self._row(prompt), ""
+        row, first, shown = self._row(prompt), 0, ""  # `shown` is the text of the tokens from `first` on
+        report_unknown(self.model.tokenizer, [prompt, self.ending])
         for _ in self._write([row]):
             # The bytes of an unfinished character, and a space that the next token may close up, have to wait.
-            text = self._spelled(prompt, row.written).rstrip("\ufffd' ")
+            text = self._spelled(prompt, row.written[first:]).rstrip("\ufffd' ")
             if text.startswith(shown) and text != shown:
                 yield text[len(shown) :]
                 shown = text
-        if rest := self._spelled(prompt, row.written)[len(shown) :]:
+                # Decoding everything again for each token would take quadratic time.
+                if len(row.written) - first > 4 * _DECODED_AGAIN:
+                    recent = self._spelled(prompt, row.written[-_DECODED_AGAIN:]).rstrip("\ufffd' ")
+                    first, shown = (len(row.written) - _DECODED_AGAIN, recent) if recent else (first, shown)
+        if rest := self._spelled(prompt, row.written[first:])[len(shown) :]:
             yield rest
 
     @property

@@ -14,7 +14,8 @@ from permlm.runtime.windows import closing, empty_memory, opening, overlapping, 
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
-from permlm.text.scripts import is_unspaced
+from permlm.text.scripts import is_spaced_after
+from permlm.text.unknown import UnknownTokens
 
 Method = Literal["forward", "backward", "random", "pseudo"]
 
@@ -97,20 +98,24 @@ class Scorer:
     def __call__(self, texts: Iterable[tuple[str, str]]) -> Iterator[Score]:
         """Score each text after its context. It streams, and keeps the order."""
         block: list[_Text] = []
-        size = 0
+        size, unknown, last_context = 0, UnknownTokens(self.model.tokenizer), ""
         for text, context in texts:
-            block.append(self._tokenised(check_text(text, "a text"), check_text(context, "a context")))
+            block.append(tokens := self._tokenised(check_text(text, "a text"), check_text(context, "a context")))
+            unknown.add_encoded(text, tokens.ids[tokens.first :].tolist())
+            if context != last_context:
+                unknown.add([last_context := context])
             size += len(text) + len(context)
             if len(block) >= _BLOCK_TEXTS or size >= _BLOCK_CHARS:
                 yield from self._scored(block)
                 block, size = [], 0
         yield from self._scored(block)
+        unknown.report()
 
     def _tokenised(self, text: str, context: str) -> _Text:
         tokenizer, end = self.model.tokenizer, self.model.pretraining.text_end
         # A space between context and text belongs to the text's first token.
         joins = tokenizer.spaces == "pieces" and bool(context.strip()) and bool(text)
-        gap = " " * (joins and not text[0].isspace() and (context[-1].isspace() or not is_unspaced(text[0])))
+        gap = " " * (joins and not text[0].isspace() and (context[-1].isspace() or is_spaced_after(context, text)))
         before = opening(self.model) + (tokenizer.encode(context.rstrip() if joins else context) if context else [])
         if joins or self.per_token:
             ids, spans = tokenizer.tokenize(gap + text, continues=joins)

@@ -16,7 +16,7 @@ from permlm.text.tokenizer import Tokenizer
 from permlm.training.run import Run
 from permlm.training.world import World
 
-Source = Corpus | TokenStore
+TextSource = Corpus | TokenStore
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class DataMaker:
     world: World
     vocab_size: int  # of a tokenizer that has to be learned
 
-    def make(self, corpus: Source, valid: Source | None, tokenizer: Tokenizer | None, recipe: Recipe) -> Data:
+    def make(self, corpus: TextSource, valid: TextSource | None, tokenizer: Tokenizer | None, recipe: Recipe) -> Data:
         store = self._store(corpus, "data", "data", tokenizer)
         needed = 2 * (recipe.seq_len + recipe.mem_len) + 64
         DataError.require(
@@ -71,7 +71,7 @@ class DataMaker:
     def _bind(self, fingerprints: dict[str, Any]) -> None:
         self.world.first(lambda: self.run.bind(fingerprints))
 
-    def _store(self, source: Source, folder: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
+    def _store(self, source: TextSource, folder: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
         options = self.options
 
         def identity(vocabulary: str, text: str) -> dict[str, Any]:

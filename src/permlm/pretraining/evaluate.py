@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from permlm.data.corpus import Corpus
@@ -21,7 +22,9 @@ def evaluate_text(model: Model, sources: Sequence[str], options: EvaluateOptions
     model.network.require_head()
     seq_len = options.seq_len or model.pretraining.seq_len
     check_number("seq_len", seq_len, 4, longest_pass(model))
-    source = open_source(sources, options)
+    source = open_source(
+        sources, replace(options, text_field=options.text_field or next(iter(options.text or []), None))
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if isinstance(source, Corpus):
             source = TokenStore.write(Path(scratch, "store"), source, source.name, model.tokenizer, source="")

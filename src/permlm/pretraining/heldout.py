@@ -19,14 +19,21 @@ _BATCH_TOKENS = 2048
 
 
 class HeldOut:
-    def __init__(self, model: Model, stream: Stream, seq_len: int, max_tokens: float = math.inf) -> None:
-        """With more than `max_tokens` in the stream, windows are taken at even distances."""
+    def __init__(
+        self, model: Model, stream: Stream, seq_len: int, max_tokens: float = math.inf, min_tokens: int = 0
+    ) -> None:
+        """With more than `max_tokens` in the stream, windows are taken at even distances.
+
+        With fewer than `min_tokens`, they overlap, and each has other targets.
+        """
         self.model, self.n_tokens = model, len(stream)
         recipe = Recipe(model.pretraining.objective, seq_len, predict_fraction=max(1 / 6, 1 / seq_len))
         self.windows = Windows(stream, model.tokenizer, recipe, model.framed, rows=1, seed=0)
         self.length = min(self.windows.n_text, len(stream))
         every = max(1, math.ceil(len(stream) / max_tokens))
         self.starts = range(0, len(stream) - self.length + 1, self.length * every)
+        if len(stream) < min_tokens:
+            self.starts = range(0, self.starts.stop, max(1, self.length * len(stream) // min_tokens))
         self.n_left_over = len(stream) % self.length if every == 1 else 0
 
     def instances(self, starts: Iterable[int]) -> Iterator[Instance]:

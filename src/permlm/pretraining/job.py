@@ -7,6 +7,7 @@ from torch import Tensor
 
 from permlm.model.memory import Memory
 from permlm.pretraining.heldout import HeldOut
+from permlm.pretraining.small_corpus import add_noise
 from permlm.pretraining.windows import Windows
 from permlm.runtime.model import Model
 from permlm.training.job import Job, TrainingBatch
@@ -21,9 +22,16 @@ class PretrainingJob(Job):
         self.windows, self.held_out, self.unigram = windows, held_out, unigram
         self.mem_len = windows.recipe.mem_len
         self.probe: Probe | None = None
+        self.label_noise = 0.0
 
     def make_batch(self, step: int, rows: range) -> TrainingBatch:
-        return self.windows.make_batch(step, rows)
+        batch = self.windows.make_batch(step, rows)
+        if self.label_noise and self.unigram is not None:
+            for row, labels_P in zip(rows, batch.answers["labels"].numpy(), strict=True):
+                add_noise(
+                    labels_P, self.label_noise, self.unigram, np.random.default_rng([self.windows.seed, step, row, 1])
+                )
+        return batch
 
     def row_tokens(self, step: int) -> int:
         return self.windows.recipe.seq_len

@@ -9,7 +9,7 @@ from permlm.data.corpus import Corpus
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.formats.loading import load_tokenizer
 from permlm.settings import CorpusOptions, PrepareOptions
-from permlm.storage import discard, require_unused
+from permlm.storage import claimed, discard, require_unused
 from permlm.text.store import TokenStore, is_store
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE, learn_tokenizer
@@ -52,13 +52,11 @@ def store_for(
     if tokenizer is None:
         _require_text(corpus)
         say(f"Learning a tokenizer from {corpus.name}")
-        tokenizer = learn_tokenizer((line.text for line in corpus), options, vocab_size)
+        tokenizer = learn_tokenizer((line.text for line in corpus), options, vocab_size, fitted=True)
     store = TokenStore.write(folder, corpus, corpus.name, tokenizer, source)
-    n_tokens, unknown = len(store.tokens), tokenizer.special.unknown
+    n_tokens = len(store.tokens)
     documents = f"{len(store.document_ends):,} document(s)"
     say(f"{corpus.name}: {n_tokens:,} tokens in {documents}, with a vocabulary of {tokenizer.vocab_size:,}")
-    if unknown is not None and (share := store.counts[unknown] / n_tokens) > 0.02:
-        say(f"Warning: {share:.0%} of these tokens are unknown to the tokenizer. Was it made for another script?")
 
 
 def _require_text(corpus: Corpus) -> None:
@@ -75,7 +73,10 @@ def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> Token
     corpus = open_source(sources, options)
     if not isinstance(corpus, Corpus):
         raise SettingsError(f"{sources[0]} is a prepared store already")
-    return prepare_once(corpus, out, options)
+    if not is_store(out):
+        require_unused(out)
+    with claimed(out):
+        return prepare_once(corpus, out, options)
 
 
 def prepare_once(corpus: Corpus, out: Path, options: PrepareOptions, tokenizer: Tokenizer | None = None) -> TokenStore:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.config import NetworkConfig
 from permlm.model.objectives import objective_named
 from permlm.pretraining.conversion import ConversionJob, Mix
-from permlm.pretraining.data import DataMaker, Source
+from permlm.pretraining.data import DataMaker, TextSource
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, is_converted, new_network, training_defaults
+from permlm.pretraining.small_corpus import SmallCorpus
 from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
 from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import Windows
@@ -52,12 +53,13 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe:
         with open_run(out, "pretrain", world) as run:
             job, plan = _set_up(corpus, valid, run, options, world, device)
             job.probe = probe
-            _conclude(train(job, plan, run, world), out)
-    return load_model(str(out.resolve())).place(device, options.precision) if options.lora else job.model
+            _conclude(train(job, plan, run, world), out, keeps_best=job.best_by is not None)
+    is_final = not options.lora and job.best_by is None
+    return job.model if is_final else load_model(str(out.resolve())).place(device, options.precision)
 
 
 def _set_up(
-    corpus: Source, valid: Source | None, run: Run, options: PretrainOptions, world: World, device: torch.device
+    corpus: TextSource, valid: TextSource | None, run: Run, options: PretrainOptions, world: World, device: torch.device
 ) -> tuple[PretrainingJob, Plan]:
     # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
     start = open_start(options.init, options) if options.init else None
@@ -71,19 +73,24 @@ def _set_up(
     defaults = training_defaults(options, config, recipe) | {"minutes": _DEFAULT_MINUTES}
     plan = Plan.of(options, defaults, steps_per_epoch=1)
     settings = _settings(options, config, recipe) | plan.fixed()
-    world.first(lambda: run.bind(settings))
+    world.first(lambda: run.bind({name: value for name, value in settings.items() if name != "dropout"}))
 
     tokenizer = earlier.tokenizer if earlier else load_tokenizer(options.tokenizer) if options.tokenizer else None
     maker = DataMaker(run, options, world, vocab_size=32_000 if config.width > 256 else DEFAULT_VOCAB_SIZE)
     data = maker.make(corpus, valid, tokenizer, recipe)
 
+    is_small = run.stored("small corpus") if run.started else SmallCorpus.applies(options, len(data.training))
+    small = SmallCorpus(len(data.training)) if is_small else None
+    if small and options.dropout is None:
+        options = replace(options, dropout=small.dropout)
     if earlier is None:
         config = run.continuing(new_network(options, data.tokenizer.vocab_size, data.tokenizer.special.mask))
-    world.first(lambda: run.bind({"network": asdict(config)}))
+    settings["dropout"] = config.dropout
+    world.first(lambda: run.bind({"dropout": config.dropout, "small corpus": is_small, "network": asdict(config)}))
     unigram = data.unigram(config.vocab_size)
     model = earlier or new_model(config, data.tokenizer)
     if not earlier and options.recipe != "paper" and not run.started:
-        warm_start(model.network, data)
+        warm_start(model.network, data, small and small.vector_length)
     if options.lora:
         adapt(model, start, options.lora)
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
@@ -95,9 +102,14 @@ def _set_up(
 
     windows = Windows(data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed)
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (config.width * config.n_layers)))
-    parts = model, windows, HeldOut(model, data.held_out, recipe.seq_len, max_tokens), unigram
+    held_out = HeldOut(model, data.held_out, recipe.seq_len, max_tokens, small.held_out_tokens if small else 0)
+    parts = model, windows, held_out, unigram
     job = ConversionJob(*parts, mix, teachers) if mix else PretrainingJob(*parts)
     defaults["steps"] = max(100, math.ceil(_DEFAULT_EPOCHS * windows.steps_per_epoch))
+    if small:
+        job.best_by, job.label_noise = "loss", small.label_noise
+        defaults |= small.schedule(windows.steps_per_epoch)
+        say(f"The corpus is small, so the run has a dropout of {config.dropout} and keeps its best weights")
     return job, Plan.of(options, defaults, windows.steps_per_epoch)
 
 
@@ -149,10 +161,11 @@ def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -
     } | asdict(recipe)
 
 
-def _conclude(counters: Counters, out: Path) -> None:
+def _conclude(counters: Counters, out: Path, keeps_best: bool) -> None:
     if not counters.latest:
         return
-    before, after, unigram = counters.before["loss"], counters.latest["loss"], counters.latest["unigram_loss"]
+    before, unigram = counters.before["loss"], counters.latest["unigram_loss"]
+    after = (counters.best if keeps_best else counters.latest)["loss"]
     say(f"Held-out loss: {before:.3f} before, {after:.3f} after (unigram loss {unigram:.3f}). The model is in {out}")
     if after > counters.best["loss"] + 0.1:
         say(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from permlm.console import say
-from permlm.data.decoding import TextFile
+from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.loading import load_tokenizer
 from permlm.model.attention import Attention
@@ -36,15 +36,15 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
 
 
 @torch.no_grad()
-def warm_start(network: Network, data: Data) -> None:
+def warm_start(network: Network, data: Data, vector_length: float | None = None) -> None:
     """Start a new network with what it would otherwise be slow to learn."""
-    config, embeddings = network.config, network.embeddings
+    config, embeddings, vector_length = network.config, network.embeddings, vector_length or _VECTOR_LENGTH
     assert network.head is not None and network.head.bias is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
-    embeddings.tokens.weight += _VECTOR_LENGTH * token_vectors(data.training, config.vocab_size, config.width)
+    embeddings.tokens.weight += vector_length * token_vectors(data.training, config.vocab_size, config.width)
     if embeddings.positions is not None:  # near positions start alike, and as loud as the tokens
         waves_TD = sinusoids(config.max_positions, config.width, network.device)[: config.max_positions]
-        embeddings.positions.weight.copy_(_VECTOR_LENGTH * F.normalize(waves_TD))
+        embeddings.positions.weight.copy_(vector_length * F.normalize(waves_TD))
     look_at_neighbours(network)
 
 

@@ -53,6 +53,20 @@ class Base:
     revision: str | None = None
 
 
+@dataclass(frozen=True)
+class Embedding:
+    """How a text becomes one vector. A sentence-transformers model has its own settings."""
+
+    pooling: str = "mean"
+    normalise: bool = False
+    max_tokens: int | None = None  # after which a text is cut, counting [CLS] and [SEP]
+    lower_case: bool = False
+
+    def __post_init__(self) -> None:
+        FormatError.require(self.pooling in ("mean", "cls", "max"), f"unknown pooling {self.pooling!r}")
+        FormatError.require(self.max_tokens is None or self.max_tokens > 0, "max_seq_length must be above 0")
+
+
 @dataclass
 class Model:
     network: Network
@@ -62,6 +76,7 @@ class Model:
     card: dict[str, Any] = field(default_factory=dict)  # settings and results of the run that made it
     dtype: torch.dtype = torch.float32  # of the arithmetic
     base: Base | None = None  # while adapters are trained over weights that have a name
+    embedding: Embedding | None = None
 
     def modules(self) -> nn.ModuleDict:
         return nn.ModuleDict({"network": self.network} | ({} if self.head is None else {"task": self.head}))

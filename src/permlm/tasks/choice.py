@@ -1,43 +1,20 @@
-"""choice: the right option for a question, often about a passage. RACE's folders, and JSON Lines."""
+"""choice: the right option for a question, often about a passage."""
 
-import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import excerpt
-from permlm.data.decoding import TextFile, field_named
-from permlm.data.tables import read_records
-from permlm.errors import DataError
+from permlm.data.reader import Source
 from permlm.model.heads import BLOCKED, HeadConfig
 from permlm.runtime.model import Model
-from permlm.settings import DataOptions, FinetuneOptions
+from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
+from permlm.tasks.common.options import ChoiceExample, choice_example, choice_records, read_choices
 from permlm.tasks.common.sequence import SequenceItem, SequenceTask
-from permlm.tasks.common.task import Example, Prediction, pick
-from permlm.text.checks import check_text
+from permlm.tasks.common.task import Prediction
 from permlm.training.job import TrainingBatch
-
-_PASSAGE = ("article", "passage", "context", "text")
-_OPTIONS = ("options", "choices", "endings")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChoiceExample(Example):
-    """`texts` is the passage (or the question, where there is no passage), the question, and then the options."""
-
-    answer: int | None = None
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return self.texts[2:]
-
-    @property
-    def summary(self) -> str:
-        return self.texts[1] or self.texts[0]
 
 
 class Choice(SequenceTask[ChoiceExample]):
@@ -46,18 +23,18 @@ class Choice(SequenceTask[ChoiceExample]):
     shares_passages = True
 
     @classmethod
-    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[ChoiceExample]:
-        return [_example(record, place, labelled=True) for place, record in _questions(file)]
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[ChoiceExample]:
+        return read_choices(source, options)
 
     @classmethod
     def new_head(cls, examples: Sequence[ChoiceExample], model: Model, options: FinetuneOptions) -> HeadConfig:
         return HeadConfig("choice", "choice", **cls.head_style(model, options))
 
-    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[ChoiceExample]:
-        return (_example(record, place) for place, record in _questions(file))
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[ChoiceExample]:
+        return (choice_example(record.fields, record.place) for record in choice_records(source, options))
 
     def example(self, value: Any) -> ChoiceExample:
-        return _example(value, "an input")
+        return choice_example(value, "an input")
 
     def sequences(self, example: ChoiceExample) -> list[tuple[str, ...]]:
         passage, question = example.texts[:2]
@@ -87,53 +64,3 @@ class Choice(SequenceTask[ChoiceExample]):
     def metrics(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         right = sum(example.answer == guess["index"] for example, guess in zip(examples, predictions, strict=True))
         return {"accuracy": right / len(examples)}
-
-
-def _questions(source: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One record for each question. A RACE file holds a passage with several."""
-    files = [source]
-    if source.path.is_dir():
-        paths = sorted(
-            path for path in source.path.rglob("[!.]*") if path.suffix.lower() in (".txt", ".json", ".jsonl")
-        )
-        files = [TextFile(path, source.encoding) for path in paths]
-    for file in files:
-        for number, record in read_records(file, whole=file.suffix == ".txt"):
-            if field_named(record, "questions") is None:
-                yield file.at(number), record
-                continue
-            questions, options = (pick(record, str(file), list, name) for name in ("questions", "options"))
-            answers = pick(record, str(file), list, "answers", optional=True) or [None] * len(questions)
-            DataError.require(
-                len(questions) == len(options) == len(answers),
-                f"{file} has unequal numbers of questions, options and answers",
-            )
-            passage = pick(record, str(file), str, *_PASSAGE)
-            for index, entries in enumerate(zip(questions, options, answers, strict=True), 1):
-                yield (
-                    f"{file}, question {index}",
-                    {"article": passage} | dict(zip(("question", "options", "answer"), entries, strict=True)),
-                )
-
-
-def _example(record: Any, place: str, labelled: bool = False) -> ChoiceExample:
-    options = [str(option) for option in pick(record, place, list | tuple, *_OPTIONS)]
-    DataError.require(len(options) >= 2, f"{place}: a question needs at least two options")
-    passage = pick(record, place, str, *_PASSAGE, optional=True)
-    question = pick(record, place, str, "question", optional=passage is not None) or ""
-    texts = (passage, question) if passage else (question, "")
-    answer = _answer(pick(record, place, str | int | float, "answer", "label"), options, place) if labelled else None
-    checked = tuple(check_text(text, place) for text in (*texts, *options))
-    return ChoiceExample(texts=checked, answer=answer, place=place, fields=dict(record))
-
-
-def _answer(answer: str | float, options: list[str], place: str) -> int:
-    """A letter, an index from 0, or the option's own text."""
-    spelled = str(answer).strip()
-    letters, indices = list(string.ascii_uppercase[: len(options)]), [str(index) for index in range(len(options))]
-    for names, name in [(letters, spelled), (options * isinstance(answer, str), spelled), (letters, spelled.upper())]:
-        if name in names:
-            return names.index(name)
-    if (index := spelled.removesuffix(".0")) in indices:
-        return int(index)
-    raise DataError(f"{place}: the answer {excerpt(answer)} is no option's letter, index (from 0) or text")

@@ -1,7 +1,5 @@
 """classify: one label for a text, or for a pair of texts."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,18 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import excerpt, report
-from permlm.data.decoding import TextFile
+from permlm.data.cells import spelled
+from permlm.data.labels import label_names, labels_in, separator_of, whole
+from permlm.data.reader import Source
 from permlm.errors import DataError, FormatError
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
+from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
 from permlm.tasks.common.metrics import class_metrics
 from permlm.tasks.common.sequence import SequenceItem
-from permlm.tasks.common.tabular import TableExample, TableTask, table_examples
+from permlm.tasks.common.tabular import ExampleTable, TableExample, TableTask
 from permlm.tasks.common.task import Prediction
 from permlm.training.job import TrainingBatch
-
-MAX_LABELS = 10_000
 
 
 class Classify(TableTask):
@@ -33,31 +32,34 @@ class Classify(TableTask):
         FormatError.require(self.labels, "this model's head has no labels to classify with")
 
     @classmethod
-    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[TableExample]:
-        _, examples = table_examples(file, options, head, labels="classes")
-        spellings = Counter(_whole(example.label) for example in examples)
-        # "Positive" and "positive" are one label, under the model's spelling or else the commonest.
-        known = head.labels if head else [label for label, _ in spellings.most_common()]
-        names = {_key(label): label for label in reversed(known)}
-        if head and not head.settings:  # a foreign checkpoint, whose data sets give its labels by number
-            names = {str(index): label for index, label in enumerate(known)} | names
-        for example in examples:
-            if _key(example.label) not in names:
-                labels = ", ".join(map(excerpt, known[:12])) + ", …" * (len(known) > 12)
-                raise DataError(
-                    f"{example.place}: the label {excerpt(example.label)} was not seen in training, only {labels}"
-                )
-        respelled = [example for example in examples if example.label != names[_key(example.label)]]
-        report(
-            "Respelled",
-            "label",
-            [f"{x.place}, {excerpt(x.label)} as {excerpt(names[_key(x.label)])}" for x in respelled],
-        )
-        return [replace(example, label=names[_key(example.label)]) for example in examples]
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[TableExample]:
+        table = ExampleTable(source, options, head, labelled=True)
+        column = table.label_column()
+        examples, cells = list(table.examples([column])), [record.get(column) for record in table.records]
+        separator, names = separator_of(cells, options, sure=True), label_names(table.records, column, options)
+        labels = []
+        for example, cell in zip(examples, cells, strict=True):
+            is_class = options.label_separator == "none" or (head and spelled(cell) in head.labels)
+            found = [spelled(cell)] if is_class else labels_in(cell, example.place)
+            if found and separator and not is_class and separator in whole(found[0]):
+                found = labels_in(cell, example.place, separator)
+            DataError.require(spelled(cell), f"{example.place}: the label is missing")
+            DataError.require(
+                len(found) == 1,
+                f"{example.place}: {excerpt(spelled(cell))} holds {len(found)} labels, where classify takes one; "
+                "use --task multilabel, or give --label-separator none to take each cell for a class",
+            )
+            labels.append(found[0])
+        mark = _mark_of_no_label(set(map(whole, labels)), bool(names), options, head)
+        rows = [(example, label) for example, label in zip(examples, labels, strict=True) if whole(label) != mark]
+        unlabelled = [example.place for example, label in zip(examples, labels, strict=True) if whole(label) == mark]
+        report(f"Skipped for the label {mark} (--unlabelled none keeps it as a class):", "unlabelled row", unlabelled)
+        classes = matched([[label] for _, label in rows], [example.place for example, _ in rows], names, head)
+        return [replace(example, label=label) for (example, _), [label] in zip(rows, classes, strict=True)]
 
     @classmethod
     def new_head(cls, examples: Sequence[TableExample], model: Model, options: FinetuneOptions) -> HeadConfig:
-        labels, first = sorted({example.label for example in examples}, key=_natural_order), examples[0]
+        labels, first = in_natural_order(example.label for example in examples), examples[0]
         DataError.require(
             len(labels) > 1, f"{first.place}: this and every other row have the label {labels[0]!r}, a single class"
         )
@@ -91,15 +93,12 @@ class Classify(TableTask):
         return class_metrics([x.label for x in examples], predicted) | {"n_labels_predicted": len(set(predicted))}
 
 
-def _whole(label: str) -> str:
-    """A spreadsheet writes the class 1 as 1.0 or 1,0."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
-
-
-def _key(label: str) -> str:
-    label = _whole(unicodedata.normalize("NFKC", label))
-    return label.casefold() if len(label) > 1 else label
-
-
-def _natural_order(label: str) -> tuple[int, str]:
-    return (len(label) if label.isdecimal() else 1000), label
+def _mark_of_no_label(labels: set[str], is_named: bool, options: DataOptions, head: HeadConfig | None) -> str | None:
+    """Hugging Face's data sets give -1 to a row with no label. But -1/1 and -1/0/1 are scales."""
+    if options.unlabelled is not None:
+        return None if options.unlabelled == "none" else options.unlabelled
+    if head and "-1" in head.labels:
+        return None
+    others = labels - {"-1"}
+    is_counted = all(map(str.isdecimal, others)) and "0" in others and (len(others) > 2 or head is not None)
+    return "-1" if is_named or is_counted or not others else None

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import report
-from permlm.data.decoding import TextFile
+from permlm.data.reader import Source
 from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
 from permlm.runtime.model import Model
-from permlm.settings import DataOptions, FinetuneOptions
+from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
 from permlm.tasks.common.task import Item, Prediction, Task
 from permlm.text.normalise import Span
@@ -59,8 +59,8 @@ class Qa(Task[QaExample, QaItem]):
         self._cut_questions: list[str] = []
 
     @classmethod
-    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[QaExample]:
-        return read_squad(file)
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[QaExample]:
+        return read_squad(source, options)
 
     @classmethod
     def new_head(cls, examples: Sequence[QaExample], model: Model, options: FinetuneOptions) -> HeadConfig:
@@ -70,8 +70,8 @@ class Qa(Task[QaExample, QaItem]):
             "qa", "span", **cls.family_style(model), end_given_start=options.span_head != "bert", settings=settings
         )
 
-    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[QaExample]:
-        for place, record in question_records(file):
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[QaExample]:
+        for place, record, _ in question_records(source, options):
             yield QaExample(texts=texts_of(record, place), place=place, fields=record)
 
     def example(self, value: Any) -> QaExample:

@@ -1,4 +1,4 @@
-"""tag: a label for each word, or labelled spans. CoNLL, CoNLL-U, and JSON Lines with character spans.
+"""tag: a label for each word, or labelled spans.
 
 Text is cut into units: words and punctuation marks, or characters in Chinese. Each unit is tokenised on its own, so no
 piece crosses a label's border, and its first piece carries its tag.
@@ -8,40 +8,32 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.console import excerpt, report
-from permlm.data.conll import read_conll
-from permlm.data.corpus import JSON_SUFFIXES
-from permlm.data.decoding import TextFile
-from permlm.data.tables import read_records
+from permlm.data.reader import Source
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig, TokenHead
 from permlm.model.padding import pad, padding_mask
 from permlm.runtime.model import Model
 from permlm.runtime.windows import overlapping
-from permlm.settings import DataOptions, FinetuneOptions
-from permlm.tasks.common.chunks import Chunk, Scheme, chunks_of, scheme_of, tags_of
+from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
+from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tags, tags_of
 from permlm.tasks.common.metrics import f1
-from permlm.tasks.common.tabular import text_inputs
-from permlm.tasks.common.task import Example, Item, Prediction, Task, pick, pick_offset
+from permlm.tasks.common.tagged import TagExample, read_tagged, untagged
+from permlm.tasks.common.task import Item, Prediction, Task
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
-from permlm.text.scripts import WORD_PATTERN, is_unspaced, is_word_character, split_words
+from permlm.text.scripts import WORD_CHARACTER, WORD_PATTERN, is_word_character, split_words
 from permlm.training.job import TrainingBatch
 
-_CHARACTER_PATTERN = r"\S"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TagExample(Example):
-    spans: list[Chunk] | None = None  # in characters
-    words: list[Span] | None = None  # where the file has split the text itself; then it is scored word by word
-    scheme: Scheme = "iob2"
+# An invisible character is no unit. Inside a word it is part of the word, unless it is a zero-width space.
+_CHARACTER_UNITS = r"[^\s\p{Cf}]"
+_WORD_UNITS = rf"{WORD_CHARACTER}+(?:(?:(?!\u200b)\p{{Cf}})+{WORD_CHARACTER}+)*|{_CHARACTER_UNITS}"
+_UNSPOKEN = dict.fromkeys(map(ord, "\xad\u200e\u200f\u2060\ufeff"))  # which change no word
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,23 +50,17 @@ class Tag(Task[TagExample, TagItem]):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         assert isinstance(model.head, TokenHead)
+        self.labels = list(map(standard_tags(self.labels).__getitem__, self.labels))
         self.head, self.scheme = model.head, scheme_of(self.labels)
-        self.pattern = self.settings.get("unit_pattern", WORD_PATTERN)
+        stored = self.settings.get("unit_pattern", _WORD_UNITS)
+        self.pattern = {WORD_PATTERN: _WORD_UNITS, r"\S": _CHARACTER_UNITS}.get(
+            stored, stored
+        )  # as older models had them
         self._pieces = lru_cache(2**16)(self._tokenise)
 
     @classmethod
-    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
-        examples = _from_json(file, options) if file.suffix in JSON_SUFFIXES else _from_conll(file, options)
-        known = (
-            {chunk.label for tag in head.labels for chunk in chunks_of([tag], scheme_of(head.labels))} if head else None
-        )
-        for example in examples:
-            for span in example.spans or []:
-                DataError.require(
-                    known is None or span.label in known,
-                    f"{example.place}: the label {span.label!r} was not seen in training",
-                )
-        return examples
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
+        return read_tagged(source, options, head)
 
     @classmethod
     def new_head(cls, examples: Sequence[TagExample], model: Model, options: FinetuneOptions) -> HeadConfig:
@@ -90,22 +76,17 @@ class Tag(Task[TagExample, TagItem]):
             "token",
             labels,
             **cls.family_style(model),
-            settings={"unit_pattern": _CHARACTER_PATTERN if by_character else WORD_PATTERN},
+            settings={"unit_pattern": _CHARACTER_UNITS if by_character else _WORD_UNITS},
         )
 
-    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[TagExample]:
-        if file.suffix in (".conll", ".conllu"):
-            return (
-                TagExample(texts=x.texts, words=x.words, fields={"text": x.texts[0]})
-                for x in _from_conll(file, options)
-            )
-        return (TagExample(texts=x.texts, fields=x.fields) for x in text_inputs(file, options, self.head.config))
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[TagExample]:
+        return untagged(source, options)
 
     def example(self, value: Any) -> TagExample:
         return TagExample(texts=(check_text(value, "a text"),))
 
     def _tokenise(self, unit: str) -> list[int]:
-        tokenizer = self.tokenizer
+        tokenizer, unit = self.tokenizer, unit.translate(_UNSPOKEN) or unit
         if tokenizer.spaces == "pieces":
             ids = tokenizer.tokenize(" " * is_word_character(unit[0]) + unit, continues=True).ids
         else:
@@ -186,48 +167,3 @@ class Tag(Task[TagExample, TagItem]):
         right = len(true & found)
         results = {"f1": f1(right, len(found), len(true)), "precision": right / max(1, len(found))}
         return results | {"accuracy" if self.scheme == "plain" else "recall": right / max(1, len(true))}
-
-
-def _from_words(words: Sequence[str], tags: Sequence[str], scheme: Scheme, place: str) -> TagExample:
-    text, places = "", []
-    for word in words:
-        text += " " * bool(text and not (is_unspaced(text[-1]) or is_unspaced(word[:1])))
-        places.append((len(text), len(text := text + (word or " "))))
-    spans = [Chunk(places[first][0], places[last - 1][1], label) for first, last, label in chunks_of(tags, scheme)]
-    return TagExample(texts=(text,), spans=spans, words=places, scheme=scheme, place=place)
-
-
-def _from_conll(file: TextFile, options: DataOptions) -> list[TagExample]:
-    sentences = read_conll(file, options.text[0] if options.text else None, options.label)
-    scheme = scheme_of({tag for sentence in sentences for tag in sentence.tags})
-    return [_from_words(words, tags, scheme, file.at(line)) for line, words, tags in sentences]
-
-
-def _from_json(file: TextFile, options: DataOptions) -> list[TagExample]:
-    examples, trimmed = [], []
-    for number, record in read_records(file):
-        place, spans = file.at(number), []
-        text = check_text(pick(record, place, str, *options.text or ["text"]), place)
-        for entry in pick(
-            record, place, list, *[options.label] if options.label else ["spans", "entities", "labels", "label"]
-        ):
-            named = dict(zip(("start", "end", "label"), entry, strict=False)) if isinstance(entry, list) else entry
-            start, end = (
-                pick_offset(named, place, "start", "start_offset"),
-                pick_offset(named, place, "end", "end_offset"),
-            )
-            DataError.require(
-                0 <= start < end <= len(text) and text[start:end].strip(),
-                f"{place}: the span {start}-{end} covers no text, or leaves it",
-            )
-            inner = text[start:end]
-            trimmed += [f"{place}, {excerpt(inner)}"] * (inner != inner.strip())
-            start, end = end - len(inner.lstrip()), start + len(inner.rstrip())
-            spans.append(Chunk(start, end, str(pick(named, place, str | int, "label", "type", "entity"))))
-        for first, second in pairwise(spans := sorted(set(spans))):
-            DataError.require(
-                first.end <= second.start, f"{place}: the spans {first[:2]} and {second[:2]} overlap, and tags cannot"
-            )
-        examples.append(TagExample(texts=(text,), spans=spans, place=place))
-    report("Trimmed the spaces of", "span", trimmed)
-    return examples

@@ -41,6 +41,9 @@ class JsonTokenizer(Tokenizer):
         else:
             self.spaces = "tokens" if isinstance(self.backend.decoder, tokenizers.decoders.Fuse) else "pieces"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._definition, "the tokenizer", self.decoder)
+
     def _id(self, *names: str) -> int | None:
         return next((token for name in names if (token := self.backend.token_to_id(name)) is not None), None)
 

@@ -9,6 +9,8 @@ UNSPACED_CHARACTER = f"[{_UNSPACED}{_WIDE_MARKS}]"
 
 _is_unspaced = regex.compile(UNSPACED_CHARACTER).match
 _is_word_character = regex.compile(WORD_CHARACTER).match
+_ATTACHED = regex.compile(r"(?i)[,;:!?…%\p{Pe}”»]|\.(?!\w)|(n['’]t|['’](s|m|d|re|ve|ll))\b|[\"'’](?![^\s.,;:!?])").match
+_OPENING = regex.compile(r"\p{Ps}").match
 _SPACE_BY_HAN = regex.compile(rf" (?=[\p{{Han}}{_WIDE_MARKS}])|(?<=[\p{{Han}}{_WIDE_MARKS}]) ")
 
 # Words and punctuation marks; in scripts without spaces, characters.
@@ -22,6 +24,11 @@ def is_unspaced(character: str) -> bool:
 def is_word_character(character: str) -> bool:
     """A letter or digit of a script that has spaces, so that two in a row belong to one word."""
     return bool(_is_word_character(character))
+
+
+def is_spaced_after(before: str, text: str) -> bool:
+    """Whether a writer would put a space between the two. None stands before "." or "n't", or after "("."""
+    return not (is_unspaced(text[0]) or _ATTACHED(text) or _OPENING(before[-1]))
 
 
 def close_up(text: str) -> str:

@@ -49,6 +49,9 @@ class SentencePieceTokenizer(Tokenizer):
             self._processor.unk_id(), cls, sep, pad, mask, line_end, document_end, frozenset(named + others)
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model, self.rules)
+
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         normalised = [self.rules.apply(check_text(text, "a text")) for text in texts]
         rows = self._processor.encode(normalised, num_threads=1 if len(texts) < 16 else -1)
@@ -99,14 +102,16 @@ class SentencePieceTokenizer(Tokenizer):
     def piece(self, token: int) -> str:
         return self._processor.id_to_piece(token)
 
+    def spelling(self, term: str) -> str:
+        """The piece that would stand for a term."""
+        spelling = self._processor.normalize(self.rules.apply(term))
+        return spelling.removeprefix(SPACE) if is_unspaced(term[:1]) else spelling
+
     def with_terms(self, terms: Sequence[str]) -> Tokenizer:
         proto = ModelProto.FromString(self.serialised())
         known = {piece.piece for piece in proto.pieces}
         for term in terms:
-            spelling = self._processor.normalize(self.rules.apply(term))
-            if is_unspaced(term[0]):
-                spelling = spelling.removeprefix(SPACE)
-            if spelling and spelling not in known:
+            if (spelling := self.spelling(term)) and spelling not in known:
                 known.add(spelling)
                 proto.pieces.add(piece=spelling, type=Piece.USER_DEFINED)
         return SentencePieceTokenizer(proto.SerializeToString(), self.rules)

@@ -19,6 +19,7 @@ from permlm.console import Meter
 from permlm.errors import DataError, FormatError
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.tokenizer import Specials, Tokenizer
+from permlm.text.unknown import UnknownTokens
 from permlm.text.vocabulary import cut_at_spaces, read_tokenizer
 
 STORE_FILE = "store.json"
@@ -61,10 +62,11 @@ class TokenStore:
         """`name` is the corpus's, for messages."""
         dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
         counts, n_tokens, n_documents, checksum = np.zeros(tokenizer.vocab_size, "<i8"), 0, 0, hashlib.sha256()
+        unknown = UnknownTokens(tokenizer)
         with staged(folder) as draft, Meter("Tokenising") as meter:
             draft.mkdir()
             with (draft / "tokens.bin").open("wb") as tokens, (draft / "documents.bin").open("wb") as documents:
-                for ids, ends in encode_lines(lines, tokenizer):
+                for ids, ends in encode_lines(lines, tokenizer, unknown):
                     tokens.write(data := ids.astype(dtype).tobytes())
                     documents.write((ends + n_tokens).astype("<i8").tobytes())
                     checksum.update(data)
@@ -77,6 +79,7 @@ class TokenStore:
             header = {"format_version": FORMAT_VERSION, "dtype": dtype, "n_tokens": n_tokens}
             header |= {"n_documents": n_documents, "source": source, "fingerprint": checksum.hexdigest()}
             write_json(draft / STORE_FILE, header | {"tokenizer": tokenizer.fingerprint()})
+        unknown.report()
         return cls.open(folder)
 
 
@@ -101,12 +104,15 @@ class _Part(NamedTuple):
     ends_document: bool
 
 
-def encode_lines(lines: Iterable[Line], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def encode_lines(
+    lines: Iterable[Line], tokenizer: Tokenizer, unknown: UnknownTokens
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Blocks of ids, each with the indices in it after which a document ends."""
     for batch in _batches(_parts(lines, tokenizer.special)):
         rows = tokenizer.encode_batch(["" if part.mid_word else part.text for part in batch])
         for row, part in zip(rows, batch, strict=True):
             row += (tokenizer.tokenize(part.text, continues=True).ids if part.mid_word else []) + part.end
+            unknown.add_encoded(part.text, row)
         ends = np.cumsum([len(row) for row in rows])
         ids = np.fromiter(chain.from_iterable(rows), np.int64, count=ends[-1])
         yield ids, ends[[part.ends_document for part in batch]]

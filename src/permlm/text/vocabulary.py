@@ -22,6 +22,7 @@ from permlm.text.tokenizer import FORMAT_VERSION, SETTINGS_FILE, XLNET_SPECIALS,
 
 DEFAULT_VOCAB_SIZE = 8000
 SAMPLE_CHARS = 8_000_000  # a tokenizer is learned from a sample of at most this size
+_CHARS_A_PIECE, _FEWEST_PIECES = 125, 100
 _PART_CHARS = 1000  # SentencePiece passes over long lines, so it is given them in parts
 
 
@@ -37,11 +38,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def learn_tokenizer(
-    lines: Iterable[str], options: VocabularyOptions, default_size: int = DEFAULT_VOCAB_SIZE
+    lines: Iterable[str], options: VocabularyOptions, default_size: int = DEFAULT_VOCAB_SIZE, fitted: bool = False
 ) -> Tokenizer:
+    """A `fitted` default is smaller for a small text, where a larger one's pieces would be too rare to learn about."""
     if options.characters:
         return _character_tokenizer(lines, options.vocab_size)
-    return _unigram_tokenizer(_sample(lines), options.vocab_size or default_size)
+    sample, n_characters = _sample(lines)
+    n_longer = max(_FEWEST_PIECES, n_characters // _CHARS_A_PIECE) if fitted and not options.vocab_size else None
+    return _unigram_tokenizer(sample, options.vocab_size or default_size, n_longer)
 
 
 def cut_at_spaces(line: str, size: int) -> Iterator[str]:
@@ -55,21 +59,23 @@ def cut_at_spaces(line: str, size: int) -> Iterator[str]:
     yield line[start:]
 
 
-def _sample(lines: Iterable[str]) -> list[str]:
-    """A seeded, even sample of the whole text, in bounded memory."""
-    rng, size = random.Random(0), 0
+def _sample(lines: Iterable[str]) -> tuple[list[str], int]:
+    """A seeded, even sample of the whole text, in bounded memory; and the text's length."""
+    rng, size, total = random.Random(0), 0, 0
     heap: list[tuple[float, str]] = []
     for line in lines:
+        total += len(line)
         for part in cut_at_spaces(line, _PART_CHARS):
             heapq.heappush(heap, (rng.random(), part))
             size += len(part)
             while size > SAMPLE_CHARS:
                 size -= len(heapq.heappop(heap)[1])
     # Repeats teach nothing, and many of them make the trainer's suffix search very slow.
-    return list(dict.fromkeys(Rules().apply(part) for _, part in heap))
+    return list(dict.fromkeys(Rules().apply(part) for _, part in heap)), total
 
 
-def _unigram_tokenizer(sample: list[str], vocab_size: int) -> Tokenizer:
+def _unigram_tokenizer(sample: list[str], vocab_size: int, n_longer: int | None) -> Tokenizer:
+    """`n_longer` limits the pieces of more than one character."""
     counts = Counter[str]()
     for text in sample:
         counts.update(text)
@@ -83,6 +89,8 @@ def _unigram_tokenizer(sample: list[str], vocab_size: int) -> Tokenizer:
     rare = {c: n for index, (c, n) in enumerate(ranked) if index >= room or (n == 1 and index >= room // 4 + 256)}
     if (share := sum(rare.values()) / total) > 0.005:
         say(f"A vocabulary of {vocab_size:,} leaves {share:.1%} of the characters unknown; a larger --vocab-size helps")
+    if n_longer is not None:
+        vocab_size = min(vocab_size, len(XLNET_SPECIALS) + 1 + len(counts) - len(rare) + n_longer)
     blanked = dict.fromkeys(map(ord, rare), " ")
     model = io.BytesIO()
     try:

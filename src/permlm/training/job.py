@@ -31,7 +31,7 @@ class Job(nn.Module, ABC):
     """A module, so that DistributedDataParallel can wrap the whole way from a batch to its loss."""
 
     mem_len = 0
-    best_by: str | None = None  # keep the model with the highest such held-out result; None keeps the latest
+    best_by: str | None = None  # keep the model with the best such held-out result; None keeps the latest
 
     def __init__(self, model: Model) -> None:
         super().__init__()

@@ -118,13 +118,13 @@ class _Loop:
         return counters.step % self.plan.save_every == 0 if self.plan.save_every else counters.seconds >= self.next_save
 
     def _evaluate(self) -> dict[str, float]:
-        counters, key = self.counters, self.job.best_by
+        counters, key = self.counters, self.job.best_by or "loss"
         counters.latest = results = self.job.evaluate(self.world)
         TrainingError.require(
             all(map(math.isfinite, results.values())),
             f"the held-out results are not finite at step {counters.step:,}, so it was not saved. Try a lower --lr",
         )
-        sign, key = (1, key) if key else (-1, "loss")
+        sign = -1 if key == "loss" else 1
         if not counters.best or sign * results[key] >= sign * counters.best[key]:
             counters.best, counters.best_step = results, counters.step
         say(f"Step {counters.step:,}, held out: {describe_results(results)}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from permlm.data.decoding import TextFile
+from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
 from permlm.settings import DURATIONS, TrainingOptions
 from permlm.storage import fields_of

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from permlm.console import say
 from permlm.errors import UnsupportedError
-from permlm.storage import staged
+from permlm.storage import new_output
 from permlm.studies.explain.fonts import advice, fonts_for
 from permlm.studies.explain.page import Grid, Section
 
@@ -33,7 +33,7 @@ def draw_picture(page: Sequence[Section], path: Path) -> None:
     # Users' text is never read as mathematics.
     style: Any = {"font.family": [*families, "sans-serif"], "text.parse_math": False, "text.usetex": False}
     style |= {"svg.fonttype": "none", "svg.hashsalt": "permlm"}
-    with matplotlib.rc_context(style), warnings.catch_warnings(), staged(path) as draft:
+    with matplotlib.rc_context(style), warnings.catch_warnings(), new_output(path) as draft:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = _Sheet().draw(page)
         dpi = min(144, (_MOST_PIXELS / figure.get_size_inches().prod()) ** 0.5, 60_000 / figure.get_figheight())

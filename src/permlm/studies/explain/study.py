@@ -15,6 +15,7 @@ from permlm.studies.explain.order import Order, read_orders, split_text
 from permlm.studies.explain.page import page_of
 from permlm.studies.explain.terminal import draw_text
 from permlm.text.checks import check_text
+from permlm.text.unknown import report_unknown
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def explain(
     else:
         lm = load(model, **load_options)
         inspector, ids = Inspector.of(lm._model, **view), lm.tokenizer.encode(text)
+        report_unknown(lm.tokenizer, [text])
         orders = read_orders(list(map(lm.tokenizer.piece, ids)), spellings or inspector.only_orders(ids), cut, seed)
         inspections = [inspector(ids, order) for order in orders]
     if out:

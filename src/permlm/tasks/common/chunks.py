@@ -1,10 +1,12 @@
 """From tags to labelled spans and back, in IO, IOB1, IOB2, BIOES (also as BMES and BILOU) and plain tags."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 Scheme = Literal["plain", "io", "iob2", "bioes"]
 
+_BARE = "SPAN"  # the label of spans whose tags have none
 _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
 
 
@@ -16,6 +18,30 @@ class Chunk(NamedTuple):
 
 def _split(tag: str) -> tuple[str | None, str]:
     return (_ROLES[tag[0]], tag[2:]) if tag[:1] in _ROLES and tag[1:2] in ("-", "_") else (None, tag)
+
+
+def standard_tags(tags: Collection[str]) -> dict[str, str]:
+    """The usual spelling of each tag, where all of them are spelled another way: `b-per`, `PER-B`, or a bare `B`."""
+    others = {tag for tag in tags if tag.upper() != "O"}
+    roles = {tag.upper() for tag in others}
+    if roles <= _ROLES.keys() and "B" in roles and roles & {"I", "M", "E"}:
+        usual = {tag: f"{tag.upper()}-{_BARE}" for tag in others}
+    else:
+        before = {tag: tag[0].upper() + tag[1:] for tag in others if _split(tag.upper())[0]}
+        after = {tag: f"{tag[-1].upper()}-{tag[:-2]}" for tag in others if re.fullmatch(r"(?i).+[-_][BIMES]", tag)}
+        usual = max(before, after, key=len)
+        if 2 * len(usual) < len(others) or (usual is after and not any(tag[0] == "B" for tag in usual.values())):
+            return {tag: tag for tag in tags}
+    return {tag: usual.get(tag, tag if tag in others else "O") for tag in tags}
+
+
+def stray_tags(tags: Collection[str]) -> set[str]:
+    """Those with no role among tags that mark where spans begin. One of them would change how all are read."""
+    roles = {tag: _split(tag) for tag in tags if tag != "O"}
+    strays = {tag for tag, (role, _) in roles.items() if role is None}
+    goes_on = any(role == "B" and ("I", label) in roles.values() for role, label in roles.values())
+    begins = any(role == "B" for role, _ in roles.values())
+    return strays if goes_on or (begins and "O" in tags) or 2 * len(strays) < len(roles) else set()
 
 
 def scheme_of(tags: Collection[str]) -> Scheme:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from permlm.console import say
+from permlm.data.reader import Source, name_of
 from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.formats.loading import load_model, load_tokenizer
@@ -24,8 +25,9 @@ from permlm.runtime.weights import rebuilt
 from permlm.runtime.windows import longest_pass, window_of
 from permlm.settings import FinetuneOptions, PretrainOptions, TaskName, check_choice, flag
 from permlm.tasks.common.job import FinetuningJob
-from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.registry import distinct_texts, read_examples, task_named
 from permlm.tasks.common.task import Example, Task
+from permlm.text.unknown import report_unknown
 from permlm.text.vocabulary import learn_tokenizer
 from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
@@ -39,7 +41,7 @@ _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by d
 _RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to each width
 
 
-def finetune(name: str | None, data: str, task_name: TaskName, out: Path, options: FinetuneOptions) -> Model:
+def finetune(name: str | None, data: Source, task_name: TaskName, out: Path, options: FinetuneOptions) -> Model:
     _check(name, task_name, options)
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
@@ -65,10 +67,10 @@ def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> N
 
 
 def _set_up(
-    name: str | None, data: str, kind: type[Task], options: FinetuneOptions, run: Run, device: torch.device
+    name: str | None, data: Source, kind: type[Task], options: FinetuneOptions, run: Run, device: torch.device
 ) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
     examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
-    DataError.require(len(examples) > 1, f"{data} has a single example, which is too few to train on")
+    DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
     start = open_start(name, options) if name else None
     model = start.model if start else _untrained(examples, options, run)
     head = kind.new_head(examples, model, options)
@@ -90,10 +92,13 @@ def _set_up(
         held_out = read_examples(kind, options.valid, options, model.head.config)
     else:
         examples, held_out = _hold_out(examples, kind.shares_passages, rng)
-    say(f"Read {n_read:,} examples from {data}: training on {len(examples):,}, with {len(held_out):,} held out")
+    say(
+        f"Read {n_read:,} examples from {name_of(data)}: training on {len(examples):,}, with {len(held_out):,} held out"
+    )
+    report_unknown(model.tokenizer, distinct_texts([*examples, *held_out]))
     task = kind(model)
     items = task.training_items(examples)
-    DataError.require(items, f"{data} has no example that can be trained on")
+    DataError.require(items, f"{name_of(data)} has no example that can be trained on")
     task.announce_cuts()
 
     batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))

@@ -1,17 +1,17 @@
 """The tasks by name, and running one over a file."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from permlm import plugins
-from permlm.data.decoding import TextFile
+from permlm.data.reader import Source, name_of
 from permlm.errors import DataError, UnsupportedError
 from permlm.model.heads import HeadConfig
 from permlm.runtime.batching import in_blocks
 from permlm.runtime.model import Model
-from permlm.settings import DataOptions
+from permlm.settings import ColumnOptions, DataOptions
 from permlm.tasks.common.task import Example, Prediction, Task
+from permlm.text.unknown import UnknownTokens, report_unknown
 
 
 def task_named(name: str) -> type[Task]:
@@ -25,22 +25,30 @@ def task_of(model: Model) -> Task:
     return task_named(model.head.config.task)(model)
 
 
-def read_examples(kind: type[Task], path: str, options: DataOptions, head: HeadConfig | None) -> list[Any]:
-    examples = kind.read(TextFile(Path(path).expanduser(), options.encoding), options, head)
-    DataError.require(examples, f"{path} has no examples")
+def read_examples(kind: type[Task], source: Source, options: DataOptions, head: HeadConfig | None) -> list[Any]:
+    examples = kind.read(source, options, head)
+    DataError.require(examples, f"{name_of(source)} has no labelled examples")
     return examples
 
 
-def evaluate_task(model: Model, paths: list[str], options: DataOptions) -> dict[str, float]:
+def evaluate_task(model: Model, sources: Sequence[Source], options: DataOptions) -> dict[str, float]:
     task, head = task_of(model), model.head.config if model.head else None
-    examples = [example for path in paths for example in read_examples(type(task), path, options, head)]
+    examples = [example for source in sources for example in read_examples(type(task), source, options, head)]
+    report_unknown(model.tokenizer, distinct_texts(examples))
     results = {"n_examples": len(examples)} | task.metrics(examples, task.predict(examples))
     task.announce_cuts()
     return results
 
 
-def predict_file(model: Model, path: str, options: DataOptions) -> Iterator[tuple[Example, Prediction]]:
-    task = task_of(model)
-    for examples in in_blocks(task.inputs(TextFile(Path(path).expanduser(), options.encoding), options), 512):
+def predict_file(model: Model, source: Source, options: ColumnOptions) -> Iterator[tuple[Example, Prediction]]:
+    task, unknown = task_of(model), UnknownTokens(model.tokenizer)
+    for examples in in_blocks(task.inputs(source, options), 512):
+        unknown.add(distinct_texts(examples))
         yield from zip(examples, task.predict(examples), strict=True)
     task.announce_cuts()
+    unknown.report()
+
+
+def distinct_texts(examples: Sequence[Example]) -> Iterable[str]:
+    """A passage counts once, however many questions it has."""
+    return dict.fromkeys(text for example in examples for text in example.texts)

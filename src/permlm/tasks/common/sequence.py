@@ -1,4 +1,4 @@
-"""What classify, regress and choice share: texts of any length, each pooled into one vector and scored."""
+"""What classify, multilabel, regress and choice share: texts of any length, each pooled and scored."""
 
 import math
 from abc import abstractmethod
@@ -28,7 +28,7 @@ _MOST_TOKENS = 8 * BATCH_TOKENS  # whose activations are kept at once
 @dataclass(frozen=True, kw_only=True)
 class SequenceItem(Item):
     sizes: list[int]  # how many of the windows belong to each of its sequences: one sequence, or one for each option
-    target: float
+    target: float | list[float]
 
 
 class SequenceTask(Task[E, SequenceItem]):
@@ -48,7 +48,7 @@ class SequenceTask(Task[E, SequenceItem]):
         return style | {"summary": options.summary or usual}
 
     @abstractmethod
-    def target(self, example: E) -> float:
+    def target(self, example: E) -> float | list[float]:
         """0 for an example without a label."""
 
     def sequences(self, example: E) -> list[tuple[str, ...]]:

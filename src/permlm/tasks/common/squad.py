@@ -3,18 +3,20 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from itertools import zip_longest
 from typing import Any
 
 from permlm.console import excerpt, report
-from permlm.data.corpus import JSON_SUFFIXES
-from permlm.data.decoding import TextFile, field_named
-from permlm.data.tables import TABLE_SUFFIXES, read_records, read_table
+from permlm.data.cells import spelled, structured
+from permlm.data.reader import Source, read_records
+from permlm.data.records import Records, Request, pick, pick_offset
 from permlm.errors import DataError
+from permlm.settings import ColumnOptions
 from permlm.tasks.common.metrics import f1
-from permlm.tasks.common.task import Example, pick, pick_offset
+from permlm.tasks.common.task import Example
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
 
@@ -36,23 +38,9 @@ class QaExample(Example):
         return self.texts[1]
 
 
-def question_records(file: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One flat record for each question: from SQuAD's nested JSON, or the rows of JSON Lines or of a table."""
-    if file.suffix in TABLE_SUFFIXES - JSON_SUFFIXES:
-        table = read_table(file, ["question", "context"])
-        yield from ((table.at(row), dict(zip(table.columns, row.cells, strict=True))) for row in table.rows)
-        return
-    for number, record in read_records(file):
-        if field_named(record, "data") is None:
-            yield file.at(number), record
-            continue
-        for a, article in enumerate(pick(record, str(file), list, "data"), 1):
-            for p, paragraph in enumerate(pick(article, f"{file}, article {a}", list, "paragraphs"), 1):
-                place = f"{file}, article {a}, paragraph {p}"
-                context = pick(paragraph, place, str, "context")
-                for q, question in enumerate(pick(paragraph, place, list, "qas"), 1):
-                    DataError.require(isinstance(question, dict), f"{place}, question {q}: expected an object")
-                    yield f"{place}, question {q}", question | {"context": context}
+def question_records(source: Source, options: ColumnOptions) -> Records:
+    """One flat record for each question."""
+    return read_records(source, Request(options, "json"))
 
 
 def texts_of(record: Any, place: str) -> tuple[str, str]:
@@ -60,24 +48,20 @@ def texts_of(record: Any, place: str) -> tuple[str, str]:
     return check_text(passage, place), check_text(question, place)
 
 
-def read_squad(file: TextFile) -> list[QaExample]:
+def read_squad(source: Source, options: ColumnOptions) -> list[QaExample]:
     examples = []
     moved: list[str] = []
     absent: list[str] = []
-    for place, record in question_records(file):
+    for place, record, _ in question_records(source, options):
         passage, question = texts_of(record, place)
-        impossible = pick(record, place, bool | int, "is_impossible", optional=True)
-        listed = [] if impossible else pick(record, place, list | dict, "answers")
-        if isinstance(listed, dict):  # the datasets library keeps texts and starts in two lists
-            pairs = zip(pick(listed, place, list, "text"), pick(listed, place, list, "answer_start"), strict=False)
-            listed = [{"text": text, "answer_start": start} for text, start in pairs]
         answers, spans = [], []
-        for entry in listed:
+        for entry in _answers(record, place):
             typed = str(pick(entry, place, str | int | float, "text"))
             DataError.require(text := typed.strip(), f"{place}: an answer is empty")
-            stated = pick_offset({"answer_start": 0} | entry, place, "answer_start") + typed.index(text)
+            has_start = entry.get("answer_start") not in (None, "")
+            stated = pick_offset(entry, place, "answer_start") + typed.index(text) if has_start else 0
             found = [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)]
-            if stated not in found:
+            if not found or (has_start and stated not in found):
                 (moved if found else absent).append(f"{place}, {excerpt(text)}")
             answers.append(text)
             spans += [(start, start + len(text)) for start in sorted(found, key=lambda at: abs(at - stated))[:1]]
@@ -87,6 +71,20 @@ def read_squad(file: TextFile) -> list[QaExample]:
     report("Repaired the wrong answer_start of", "answer", moved)
     report("Not in their passage, so used for scoring only:", "answer", absent)
     return examples
+
+
+def _answers(record: Any, place: str) -> list[dict[str, Any]]:
+    """Each with its `text`, and its `answer_start` if the file gives one."""
+    if spelled(pick(record, place, bool | int | str, "is_impossible", optional=True)).lower() in ("true", "1"):
+        return []
+    listed = structured(pick(record, place, list | dict | str | int | float, "answers", "answer", "answer_text"))
+    if isinstance(listed, dict):  # the datasets library keeps texts and starts in two lists
+        texts, starts = pick(listed, place, list | str, "text"), listed.get("answer_start")
+        pairs = zip_longest(*(x if isinstance(x, list) else [x] for x in (texts, starts)))
+        return [{"text": text, "answer_start": start} for text, start in pairs if text is not None]
+    if isinstance(listed, list):
+        return [entry if isinstance(entry, dict) else {"text": entry} for entry in listed]
+    return [{"text": listed, "answer_start": record.get("answer_start")}] if spelled(listed) else []
 
 
 def is_chinese(passage: str) -> bool:

@@ -1,19 +1,18 @@
-"""Examples from tables: one text or a pair in each row, with a class or a number."""
+"""Examples from tables: one text or a pair in each row, with labels or a number."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from permlm.console import report, say
-from permlm.data.columns import LIKELY_NAMES, choose_columns, find_column
-from permlm.data.decoding import TextFile
-from permlm.data.rows import input_rows
-from permlm.data.tables import TABLE_SUFFIXES, Table, read_table
+from permlm.console import Tally, say
+from permlm.data.columns import choose_label, choose_texts, find_column
+from permlm.data.reader import Source, read_records
+from permlm.data.records import Records, Request, pick
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
-from permlm.settings import DataOptions
+from permlm.settings import ColumnOptions
 from permlm.tasks.common.sequence import SequenceTask
-from permlm.tasks.common.task import Example, pick
+from permlm.tasks.common.task import Example
 from permlm.text.checks import check_text
 
 
@@ -23,65 +22,56 @@ class TableExample(Example):
     columns: dict[str, Any] = field(default_factory=dict, repr=False)  # where its texts and its label were found
 
 
-def table_examples(
-    file: TextFile, options: DataOptions, head: HeadConfig | None, labels: str | None
-) -> tuple[Table, list[TableExample]]:
-    """Labels are still the cells' text. The columns of training are used again where the table has them."""
-    earlier = head.settings if head else {}
-    earlier_texts, earlier_label = earlier.get("text_columns", []), earlier.get("label_column")
-    names = [*(options.text or []), options.label, *earlier_texts, earlier_label]
-    table = read_table(file, LIKELY_NAMES + [name for name in names if name])
+class ExampleTable:
+    """Records, with the columns that a model's training used wherever they have them too."""
 
-    def still_there(*names: str) -> bool:
-        return all(name and not name.isdecimal() and find_column(table, name) is not None for name in names)
-
-    texts = options.text or (earlier_texts if still_there(*earlier_texts) else None)
-    label = (options.label or (earlier_label if still_there(earlier_label) else None)) if labels else None  # type: ignore[arg-type]
-    chosen = choose_columns(table, texts, label, labels=labels, n_texts=len(earlier_texts) or None)
-    columns: dict[str, Any] = {"text_columns": [table.columns[index] for index in chosen.texts]}
-    found = f"{file}: {len(table.rows):,} rows; text in column {' and '.join(map(repr, columns['text_columns']))}"
-    if chosen.label is not None:
-        columns["label_column"] = table.columns[chosen.label]
-        found += f", label in column {columns['label_column']!r}"
-    say(found)
-    examples = [
-        TableExample(
-            texts=tuple(row.cells[index] for index in chosen.texts),
-            label=None if chosen.label is None else row.cells[chosen.label],
-            place=table.at(row),
-            fields=dict(zip(_distinct(table.columns), row.cells, strict=True)),
-            columns=columns,
+    def __init__(self, source: Source, options: ColumnOptions, head: HeadConfig | None, labelled: bool) -> None:
+        settings = head.settings if head else {}
+        self._texts, self._label = settings.get("text_columns", []), settings.get("label_column", "")
+        self._options, names = options, [*self._texts, *filter(None, [self._label])]
+        expected = "table" if labelled or options.text or len(self._texts) > 1 else "lines"
+        self.records: Records = read_records(
+            source, Request(options, expected, options.text or [], options.label, names)
         )
-        for row in table.rows
-    ]
-    for example in examples if labels else []:
-        DataError.require(example.label, f"{example.place}: the label is missing")
-    for index in chosen.texts:
-        DataError.require(
-            any(table.column(index)), f"{file}: the column {table.columns[index]!r} has no text in any row"
-        )
-    report("Keeping", "empty text", [example.place for example in examples if not all(example.texts)])
-    return table, examples
+        if labelled:
+            DataError.require(self.records.whole().sample, f"{self.records.source} has no rows: it is empty")
 
+    def _has(self, *names: str) -> bool:
+        return all(name and not name.isdecimal() and find_column(self.records, name) for name in names)
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    return [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
+    def label_column(self, numbers: bool = False) -> str:
+        name = self._options.label or (self._label if self._has(self._label) else None)
+        return choose_label(self.records, name, self._options.text or [], numbers)
 
-
-def text_inputs(file: TextFile, options: DataOptions, head: HeadConfig) -> Iterator[TableExample]:
-    """A table, or one text a line."""
-    n_texts = len(options.text or head.settings.get("text_columns", [""]))
-    is_piped = str(file.path) == "-"
-    if file.suffix in TABLE_SUFFIXES or n_texts > 1 or (options.text and not is_piped):
-        yield from table_examples(file, options, head, labels=None)[1]
-        return
-    for row in input_rows(file, options.text[0] if options.text else None):
-        yield TableExample(texts=(row.text,), place=row.place, fields=row.fields or {"text": row.text})
+    def examples(self, labels: Sequence[str] = ()) -> Iterator[TableExample]:
+        """Without their labels, which stand in the columns `labels`."""
+        records = self.records
+        if not records.sample:
+            return
+        names = self._options.text or (self._texts if self._has(*self._texts) else [])
+        texts = choose_texts(records, names, len(self._texts) or None, without=labels)
+        columns: dict[str, Any] = {"text_columns": texts} | ({"label_column": labels[0]} if len(labels) == 1 else {})
+        if records.has_columns:
+            found = f"text in column {' and '.join(map(repr, texts))}"
+            if labels:
+                found = f"{len(records.sample):,} rows; {found}, label in column {', '.join(map(repr, labels))}"
+            say(f"{records.source}: {found} ({'--text and --label name others' if labels else '--text names another'})")
+            for column in texts:
+                DataError.require(
+                    any(records.column(column)), f"{records.source}: the column {column!r} has no text in any row"
+                )
+        empty = Tally("Keeping", "empty text")
+        for record in records:
+            own = (record.fields["text"],) if records.layout == "lines" else tuple(map(record.cell, texts))
+            if records.has_columns and not all(own):
+                empty.add(record.place)
+            yield TableExample(texts=own, place=record.place, fields=record.fields, columns=columns)
+        empty.report()
 
 
 class TableTask(SequenceTask[TableExample]):
-    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[TableExample]:
-        return text_inputs(file, options, self.head.config)
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[TableExample]:
+        return ExampleTable(source, options, self.head.config, labelled=False).examples()
 
     def example(self, value: Any) -> TableExample:
         names = self.settings.get("text_columns")

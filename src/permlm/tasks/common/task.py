@@ -1,22 +1,19 @@
 """What a fine-tuning task has to say: how to read examples, encode them, score them and decode them."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
-from permlm.console import excerpt
-from permlm.data.decoding import TextFile, field_named
-from permlm.errors import DataError
+from permlm.data.reader import Source
 from permlm.formats.families import FAMILIES
 from permlm.model.heads import HeadConfig
 from permlm.runtime.batching import by_length, packed_batch
 from permlm.runtime.model import Model
 from permlm.runtime.windows import window_of
-from permlm.settings import DataOptions, FinetuneOptions
+from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.text.tokenizer import Packed
 from permlm.training.job import TrainingBatch
 
@@ -69,7 +66,7 @@ class Task(ABC, Generic[E, Row]):
 
     @classmethod
     @abstractmethod
-    def read(cls, file: TextFile, options: DataOptions, head: HeadConfig | None) -> list[E]:
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[E]:
         """Labelled examples. With the `head` of a model, their labels must be ones that it knows."""
 
     @classmethod
@@ -77,7 +74,7 @@ class Task(ABC, Generic[E, Row]):
     def new_head(cls, examples: Sequence[E], model: Model, options: FinetuneOptions) -> HeadConfig: ...
 
     @abstractmethod
-    def inputs(self, file: TextFile, options: DataOptions) -> Iterator[E]:
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[E]:
         """Examples to predict, which need no labels."""
 
     @abstractmethod
@@ -133,24 +130,3 @@ class Task(ABC, Generic[E, Row]):
             self.decode(example, group, [next(remaining) for _ in group])
             for example, group in zip(examples, encoded, strict=True)
         ]
-
-
-def pick(record: Any, place: str, kind: Any, *names: str, optional: bool = False) -> Any:
-    """The first of the fields `names` that a JSON object has, which must be of the type `kind`."""
-    if not isinstance(record, Mapping):
-        raise DataError(f"{place}: expected an object with the field '{names[0]}'")
-    for name in names:
-        if (key := field_named(dict(record), name)) is not None and record[key] is not None:
-            if not isinstance(record[key], kind):
-                raise DataError(f"{place}: the field '{key}' cannot be a {type(record[key]).__name__}")
-            return record[key]
-    if not optional:
-        raise DataError(f"{place}: the field '{names[0]}' is missing")
-
-
-def pick_offset(record: Any, place: str, *names: str) -> int:
-    """As `pick`, for a whole number that may have been written 4.0 or "4"."""
-    value = pick(record, place, int | float | str, *names)
-    if not re.fullmatch(r"-?\d{1,12}(\.0*)?", str(value).strip()):
-        raise DataError(f"{place}: the field '{names[0]}' must be a whole number, not {excerpt(value)}")
-    return int(float(value))

@@ -1,0 +1,70 @@
+"""What a cell holds: a number, a class, running text or a list."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from permlm.text.scripts import is_unspaced
+
+_NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[1-9]\d{0,2}([.,'’ \xa0\u202f]\d{3})+([.,]\d+)?)")
+
+
+def plain_name(name: str) -> str:
+    """A column's name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def spelled(value: Any) -> str:
+    """Any value as a cell of a CSV would hold it."""
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None or value != value else str(value).strip()
+
+
+def structured(value: Any) -> Any:
+    """The list or object that a cell spells in JSON, or as pandas writes it. Any other value stays as it is."""
+    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    # NumPy prints no commas, and Python would join its strings into one.
+                    return parse(value if parse is json.loads else re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", value))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def are_numbers(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(map(is_number, cells))
+
+
+def are_classes(cells: Sequence[str]) -> bool:
+    """Short values that come again and again."""
+    return 0 < len(set(cells)) <= max(2, len(cells) // 2) and sum(map(len, cells)) < 40 * len(cells)
+
+
+def is_wordy(cell: str) -> bool:
+    return " " in cell or len(cell) > 40 or (len(cell) > 3 and is_unspaced(cell[-2]))
+
+
+def are_texts(cells: Sequence[str]) -> bool:
+    n_wordy = sum(is_wordy(cell) and cell[:1] + cell[-1:] not in ("[]", "{}") for cell in cells)
+    return 2 * n_wordy > len(cells) and len(set(cells)) > min(2, len(cells) - 1)
+
+
+def join_words(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
+    """A sentence that came as words, and the start and end of each in it."""
+    parts: list[str] = []
+    spans, length = [], 0
+    for word in words:
+        space = " " if parts and not (is_unspaced(parts[-1][-1]) or is_unspaced(word[:1])) else ""
+        parts.append(space + (word or " "))
+        spans.append((length + len(space), length := length + len(parts[-1])))
+    return "".join(parts), spans

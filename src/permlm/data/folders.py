@@ -1,0 +1,46 @@
+"""Finding the files that a path, a glob or a folder stands for."""
+
+import glob
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from permlm.console import report
+from permlm.data.textfile import TextFile
+from permlm.errors import DataError, StorageError
+
+_OUR_FOLDERS = {"run.json", "store.json", "permlm.json"}  # a run inside a corpus's folder is not part of the corpus
+
+
+def find_files(source: str, *suffixes: Collection[str]) -> Iterator[Path]:
+    path = Path(os.path.expanduser(source))
+    matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    DataError.require(matches, f"{source} does not exist, and matches no file")
+    for match in matches:
+        if match.is_dir():
+            yield from files_in(match, *suffixes)
+        else:
+            DataError.require(
+                match.is_file(), f"{match} is not a regular file; a corpus is read twice, so save it first"
+            )
+            yield match
+
+
+def files_in(folder: Path, *suffixes: Collection[str]) -> list[Path]:
+    """The files with the first set of `suffixes` that the folder has any of. The others are counted."""
+
+    def refuse(error: OSError) -> None:
+        raise StorageError(f"cannot read the folder {error.filename}: {error.strerror}") from error
+
+    paths: list[Path] = []
+    for root, folders, names in os.walk(folder, onerror=refuse):
+        ours = _OUR_FOLDERS.intersection(names)
+        folders[:] = [] if ours else sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        links = [name for name in folders if Path(root, name).is_symlink()]  # not followed, since they may loop
+        paths += [] if ours else sorted(Path(root, name) for name in names + links if not name.startswith("."))
+    for wanted in suffixes:
+        if found := [path for path in paths if TextFile(path).suffix in wanted and path.is_file()]:
+            others = sorted(str(path.relative_to(folder)) for path in set(paths) - set(found))
+            report(f"{folder}: passed over", "other file", others)
+            return found
+    raise DataError(f"{folder} has no text files or tables; files of other kinds must be named one by one")

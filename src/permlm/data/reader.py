@@ -1,0 +1,88 @@
+"""The one way in: a file, or rows in memory, become records.
+
+A layout reads the file. Nested records are then flattened, and words that have a row each are joined into sentences.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from permlm import plugins
+from permlm.data.folders import files_in
+from permlm.data.nested import flattened
+from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.sentences import as_sentences
+from permlm.data.textfile import TextFile
+from permlm.errors import DataError
+
+Source = str | os.PathLike[str] | TextFile | Iterable[Mapping[str, Any]]
+
+_IN_MEMORY = "the data"
+_TABLES = (".csv", ".tsv", ".tab")  # these names do not settle it, because CoNLL files often have them
+
+
+def read_records(source: Source, request: Request) -> Records:
+    if isinstance(source, str | os.PathLike):
+        source = TextFile(Path(os.path.expanduser(source)), request.options.encoding)
+    if not isinstance(source, TextFile):
+        records = _in_memory(source)
+    elif os.path.isdir(source.path):
+        return _in_folder(source.path, request)
+    else:
+        name = request.options.layout or _layout_of(source, request)
+        records = replace(layouts()[name].read(source, request), layout=name)
+    if not records.has_columns:
+        return records
+    return as_sentences(replace(records, stream=flattened(records.stream)), request)
+
+
+def name_of(source: Source) -> str:
+    return str(source) if isinstance(source, str | os.PathLike | TextFile) else _IN_MEMORY
+
+
+@cache
+def layouts() -> dict[str, type[Layout]]:
+    found = {name: plugins.class_in(plugins.LAYOUTS, name) for name in plugins.names_in(plugins.LAYOUTS)}
+    return dict(sorted(found.items(), key=lambda item: -item[1].precedence))
+
+
+def known_suffixes() -> set[str]:
+    return {*_TABLES, *(suffix for layout in layouts().values() for suffix in layout.suffixes)}
+
+
+def _layout_of(file: TextFile, request: Request) -> str:
+    for name, layout in layouts().items():
+        if file.suffix in layout.suffixes:
+            return name
+    usual = "table" if file.suffix in _TABLES else request.expected
+    name = next((name for name, layout in layouts().items() if layout.recognises(file, request)), "")
+    if not name:
+        return request.expected if request.expected == "conll" else usual
+    if name != usual:
+        file.notify(f"it is read as {layouts()[name].title} (--layout {usual} reads it as {layouts()[usual].title})")
+    return name
+
+
+def _in_folder(folder: Path, request: Request) -> Records:
+    """RACE has a JSON file for each passage."""
+    DataError.require(request.expected == "json", f"{folder} is a folder, where a file is expected")
+    paths = files_in(folder, {".txt", ".json", ".jsonl"}, known_suffixes())
+    return Records(str(folder), (record for path in paths for record in read_records(path, request)))
+
+
+def _in_memory(rows: Any) -> Records:
+    """Dicts, a DataFrame or a `datasets.Dataset`."""
+
+    def records() -> Iterator[Record]:
+        for number, row in enumerate(rows.to_dict("records") if hasattr(rows, "iloc") else rows, 1):
+            DataError.require(isinstance(row, Mapping), f"row {number} should be a dict, not {type(row).__name__}")
+            fields = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
+            yield Record(f"row {number}", {key: None if value != value else value for key, value in fields.items()})
+
+    DataError.require(isinstance(rows, Iterable), f"expected a path or rows, not {type(rows).__name__}")
+    features = rows.features if isinstance(getattr(rows, "features", None), Mapping) else {}
+    names = {column: getattr(getattr(kind, "feature", kind), "names", None) for column, kind in features.items()}
+    return Records(_IN_MEMORY, records(), label_names={column: found for column, found in names.items() if found})

@@ -1,0 +1,145 @@
+"""The one way to read a user's text file: gzipped or not, in any usual encoding, with any line ends."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import chardet
+
+from permlm.console import Tally, say
+from permlm.errors import DataError, SettingsError, StorageError
+from permlm.text.checks import SURROGATE
+
+T = TypeVar("T")
+
+MAX_LINE_CHARS = 100_000_000
+_SAMPLE_BYTES = 2**16
+_LEAST_CONFIDENCE = 0.001  # a weaker guess is usually about damaged UTF-8, whose bad line is then named
+_SAMPLE_ITEMS, _SAMPLE_CHARS = 1000, 2_000_000
+
+
+def sample_of(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
+    """The first lines or rows, on which the guesses about a file rest. An iterator goes on after them."""
+    sample, total = [], 0
+    for item in items:
+        sample.append(item)
+        total += size(item)
+        if len(sample) == _SAMPLE_ITEMS or (total > _SAMPLE_CHARS and len(sample) > 20):
+            break
+    return sample
+
+
+class TextFile:
+    """A path, or "-" for standard input. However often it is read, it gives each notice once."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, encoding
+        self._said: set[str] = set()
+        self._start: list[str] | None = None
+        self._rest: Iterator[str] | None = None  # of a pipe, which can be read only once
+
+    def __str__(self) -> str:
+        return "standard input" if str(self.path) == "-" else str(self.path)
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def is_pipe(self) -> bool:
+        return str(self.path) == "-" or not self.path.is_file()
+
+    def at(self, line: int) -> str:
+        return f"{self}, line {line}"
+
+    def notify(self, notice: str | Tally) -> None:
+        if str(notice) not in self._said and (isinstance(notice, str) or notice.count):
+            self._said.add(str(notice))
+            say(f"{self}: {notice}")
+
+    def start(self) -> list[str]:
+        """The first lines."""
+        if self._start is None:
+            self._start = sample_of(lines := self._read(), len)
+            self._rest = lines if self.is_pipe else None
+        return self._start
+
+    def lines(self) -> Iterator[str]:
+        """Every line, without its end."""
+        return self._read() if self._rest is None else chain(self.start(), self._rest)
+
+    def preview(self) -> Iterable[str]:
+        """All the lines that can be read ahead: a whole file, or the start of a pipe."""
+        return self.start() if self.is_pipe else self.lines()
+
+    def _read(self) -> Iterator[str]:
+        number, nuls = 0, Tally("dropped", "NUL character")
+        try:
+            with ExitStack() as stack:
+                stream = self._open(stack)
+                while line := stream.readline(MAX_LINE_CHARS + 1):
+                    number += 1
+                    # A byte-order mark also stands at each joint of files that were concatenated.
+                    line = self._checked(line.removesuffix("\n").removeprefix("\ufeff"), number)
+                    if "\0" in line:
+                        nuls.add(f"line {number}", line.count("\0"))
+                    yield line.replace("\0", "")
+        except UnicodeError as error:
+            raise DataError(f"{self} is not valid {self.encoding} after line {number}: {error}") from error
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{self} is a damaged gzip file (after line {number}): {error}") from error
+        except OSError as error:
+            raise StorageError(f"cannot read {self}: {error.strerror}") from error
+        self.notify(nuls)
+
+    def _open(self, stack: ExitStack) -> io.TextIOWrapper:
+        raw: Any = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
+        raw = io.BufferedReader(raw, _SAMPLE_BYTES)
+        stack.callback(raw.detach)
+        if raw.peek(2)[:2] == b"\x1f\x8b":
+            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _SAMPLE_BYTES)
+        self.encoding = self.encoding or self._detect(raw)
+        try:
+            # Escaping bad bytes, where raising would do, lets `_checked` name their line.
+            stream = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape")
+        except LookupError as error:
+            raise SettingsError(f"unknown --encoding {self.encoding!r}; try utf-8, gb18030 or cp1252") from error
+        stack.callback(stream.detach)
+        return stream
+
+    def _detect(self, raw: io.BufferedReader) -> str:
+        sample = raw.peek(_SAMPLE_BYTES)
+        if b"\0" not in sample:  # ASCII tells nothing, so the sample is the first lines that have more
+            if not self.is_pipe:
+                while (sample := raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)) and sample.isascii():
+                    pass
+                raw.seek(0)
+            sample = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
+        guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, no_match_encoding=None)
+        found = guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None
+        if found is None and b"\0" in sample:
+            line = 1 + sample.partition(b"\0")[0].count(b"\n")
+            raise DataError(
+                f"{self.at(line)} has a NUL byte, and this looks like a binary file; if not, give --encoding"
+            )
+        if found is None or codecs.lookup(found).name in ("ascii", "utf-8", "utf-8-sig"):
+            return "utf-8"
+        self.notify(f"it is not UTF-8, so it is read as {found} (--encoding overrides)")
+        return found
+
+    def _checked(self, line: str, number: int) -> str:
+        if len(line) > MAX_LINE_CHARS:
+            raise DataError(f"{self.at(number)} is longer than the limit of {MAX_LINE_CHARS:,} characters")
+        if not line.isascii() and (bad := SURROGATE.search(line)):
+            raise DataError(
+                f"{self.at(number)}: byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}; "
+                "mend the file, or give its --encoding"
+            )
+        return line

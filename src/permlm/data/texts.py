@@ -1,0 +1,60 @@
+"""One text from each record, for the commands that need no labels."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from permlm.console import Tally
+from permlm.data.columns import choose_texts
+from permlm.data.reader import read_records
+from permlm.data.records import Record, Records, Request, field_named
+from permlm.data.textfile import TextFile
+from permlm.errors import DataError
+from permlm.settings import ReadOptions
+from permlm.text.checks import check_text
+
+
+class InputText(NamedTuple):
+    text: str
+    context: str | None  # the row's own
+    fields: dict[str, Any]  # its columns; none for a line of plain text
+
+
+def input_texts(
+    path: str | os.PathLike[str], options: ReadOptions, column: str | None, field: str | None
+) -> Iterator[InputText]:
+    """For score and embed. `column` is --text, and `field` is --text-field, which expects JSON Lines."""
+    file = TextFile(Path(os.path.expanduser(path)), options.encoding)
+    name, expected = column or field, "table" if column else "json" if field else "lines"
+    records = read_records(file, Request(options, expected, [name] if name else [], empty_lines=True))
+    for text, record in texts_in(records, file, name, "--text-field" if field else "--text"):
+        context = record.get("context") if (name or "").lower() != "context" else None
+        context = None if context is None else check_text(context, f"{record.place}: the field 'context'")
+        yield InputText(text, context, {} if records.layout == "lines" else record.fields)
+
+
+def texts_in(records: Records, file: TextFile, name: str | None, option: str) -> Iterator[tuple[str, Record]]:
+    column, empty = "text", Tally("kept", "empty text")
+    if records.has_columns and records.columns:
+        contexts = [column for column in records.columns if column.strip().lower() == "context"]
+        [column] = choose_texts(records, [name] if name else [], 1, contexts, option)
+        if not name and column.strip().lower() != "text":
+            file.notify(f"the text is in column {column!r} ({option} names another)")
+    for record in records:
+        text = _text(record, column, option) if record.fields else ""
+        if not text and record.fields and records.has_columns:
+            empty.add(record.place.removeprefix(f"{file}, "))
+        yield text, record
+    file.notify(empty)
+
+
+def _text(record: Record, column: str, option: str) -> str:
+    if (key := field_named(record.fields, column)) is None:
+        raise DataError(f"{record.place} has no field '{column}', only {', '.join(record.fields)}; give {option}")
+    value = record.fields[key]
+    if value is None or type(value) in (int, float):
+        return record.cell(key)
+    return (
+        value if isinstance(value, str) and value.isascii() else check_text(value, f"{record.place}: the field '{key}'")
+    )

@@ -1,0 +1,162 @@
+"""Tagged text: words with a tag each, or a text with labelled spans."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from permlm.console import report, say
+from permlm.data.cells import join_words, plain_name, spelled, structured
+from permlm.data.columns import TAG_COLUMNS, choose_texts, named_column
+from permlm.data.labels import label_names
+from permlm.data.reader import Source, read_records
+from permlm.data.records import Record, Records, Request, pick
+from permlm.data.sentences import WORD_COLUMNS, words_of
+from permlm.errors import DataError
+from permlm.model.heads import HeadConfig
+from permlm.settings import ColumnOptions, DataOptions
+from permlm.tasks.common.chunks import Chunk, Scheme, chunks_of, scheme_of, standard_tags, stray_tags
+from permlm.tasks.common.spans import SpanReader
+from permlm.tasks.common.task import Example
+from permlm.text.checks import check_text
+from permlm.text.normalise import Span
+
+_SPAN_COLUMNS = ("spans", "entities", "labels", "label", "ner")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagExample(Example):
+    spans: list[Chunk] | None = None  # in characters
+    words: list[Span] | None = None  # where the file has split the text itself; then it is scored word by word
+    scheme: Scheme = "iob2"
+
+
+def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
+    expected = "table" if options.text else "lines"
+    records = read_records(source, Request(options, expected, options.text or [], options.label))
+    if not records.sample:
+        return
+    words = _word_column(records, options)
+    text = None if words else choose_texts(records, options.text or [], 1)[0]
+    for record in records:
+        if text:
+            yield TagExample(texts=(_text(record, text),), place=record.place, fields=record.fields)
+            continue
+        joined, spans = join_words(_words(record, words or ""))
+        own = record.get("text")  # which may be spaced otherwise than its words
+        example = TagExample(texts=(joined,), words=spans, place=record.place, fields=record.fields)
+        yield example if own in (None, joined) else replace(example, texts=(_text(record, "text"),), words=None)
+
+
+def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
+    records = read_records(source, Request(options, "conll", options.text or [], options.label)).whole()
+    if not records.sample:
+        return []
+    asked = [named_column(records, options.label, "--label")] if options.label and records.has_columns else []
+    spans = next((x for x in asked or _columns(records, _SPAN_COLUMNS) if _holds_spans(records, x)), None)
+    words, tags = _word_column(records, options), next(iter(asked or _columns(records, TAG_COLUMNS)), None)
+    if spans and (not words or any(record.get(spans) for record in records)):
+        examples = _from_spans(records, options, spans)
+    elif words and tags:
+        examples = _from_words(records, options, words, tags, head)
+    else:
+        raise DataError(
+            f"{records.sample[0].place}: expected words with their tags, or a text with its spans, but found only "
+            f"{', '.join(records.columns[:20])}; --text and --label name the columns"
+        )
+    return _with_known_labels(examples, head) if head else examples
+
+
+def _columns(records: Records, names: Sequence[str]) -> list[str]:
+    found = {plain_name(column): column for column in records.columns}
+    return [found[name] for name in names if name in found]
+
+
+def _word_column(records: Records, options: ColumnOptions) -> str | None:
+    asked = [named_column(records, options.text[0], "--text")] if options.text and records.has_columns else []
+    columns = asked or _columns(records, WORD_COLUMNS)
+    return next((column for column in columns if words_of(records.sample[0].get(column)) is not None), None)
+
+
+def _holds_spans(records: Records, column: str) -> bool:
+    values = [value for record in records if (value := structured(record.get(column)))]
+    return all(isinstance(x, dict) or (isinstance(x, list) and isinstance(x[0], dict | list)) for x in values[:1])
+
+
+def _text(record: Record, column: str) -> str:
+    """As it is, because offsets count its spaces too."""
+    return check_text(pick(record.fields, record.place, str, column), record.place)
+
+
+def _words(record: Record, column: str) -> list[str]:
+    return [check_text(word, f"{record.place}: a word") for word in pick(record.fields, record.place, list, column)]
+
+
+def _from_spans(records: Records, options: DataOptions, column: str) -> list[TagExample]:
+    [text_column] = choose_texts(records, options.text or [], 1, without=[column])
+    examples, reader, unlabelled, bare = [], SpanReader(), [], []
+    for record in records:
+        text, entries = _text(record, text_column), record.get(column)
+        if entries is None and column in record.fields:
+            unlabelled.append(record.place)
+            continue
+        if entries in (None, ""):  # Label Studio leaves the field out
+            bare.append(record.place)
+        spans = reader.read(
+            text, [] if entries in (None, "") else pick(record.fields, record.place, list | dict, column), record.place
+        )
+        examples.append(TagExample(texts=(text,), spans=spans, place=record.place))
+    report(f"Skipped, with null for {column!r}:", "unlabelled row", unlabelled)
+    report(f"Read as having no spans, with nothing for {column!r}:", "row", bare)
+    reader.report()
+    return examples
+
+
+def _from_words(
+    records: Records, options: DataOptions, word_column: str, tag_column: str, head: HeadConfig | None
+) -> list[TagExample]:
+    rows = [list(map(spelled, pick(record.fields, record.place, list, tag_column))) for record in records]
+    found = {tag for tags in rows for tag in tags}
+    names = label_names(records, tag_column, options)
+    if found and all(map(str.isdecimal, found)):
+        if head and found <= set(head.labels):  # it was trained on the numbers
+            names = {}
+        elif head and not head.settings and not names:  # a foreign checkpoint
+            say(f"{records.source}: the tags are numbers, taken in the model's order (--label-names gives another)")
+            names = {str(number): label for number, label in enumerate(head.labels)}
+        elif not names:
+            say(f"{records.source}: the tags are numbers with no names, so each word is a span; give --label-names")
+    if records.has_columns:
+        say(f"{records.source}: words in column {word_column!r}, tags in {tag_column!r} (or give --text and --label)")
+    usual = standard_tags({names.get(tag, tag) for tag in found})
+    spelling = {tag: usual[names.get(tag, tag)] for tag in found}
+    strays, scheme = stray_tags(set(spelling.values())), scheme_of(set(spelling.values()))
+    examples = []
+    for record, tags in zip(records, rows, strict=True):
+        text, words = join_words(_words(record, word_column))
+        DataError.require(len(words) == len(tags), f"{record.place} has {len(words)} words, but {len(tags)} tags")
+        for index, tag in enumerate(tags):
+            if tag in ("", "_") or spelling[tag] in strays:
+                problem = (
+                    "the label is missing"
+                    if tag in ("", "_")
+                    else f"the tag {tag!r} is not O, and has no prefix such as B- as the others do"
+                )
+                raise DataError(f"{record.word_places[index] if record.word_places else record.place}: {problem}")
+        chunks = chunks_of([spelling[tag] for tag in tags], scheme)
+        spans = [Chunk(words[first][0], words[last - 1][1], label) for first, last, label in chunks]
+        examples.append(TagExample(texts=(text,), spans=spans, words=words, scheme=scheme, place=record.place))
+    return examples
+
+
+def _with_known_labels(examples: list[TagExample], head: HeadConfig) -> list[TagExample]:
+    tags = set(standard_tags(head.labels).values())
+    scheme = scheme_of(tags)
+    own = {chunk.label: chunk.label for tag in sorted(tags) for chunk in chunks_of([tag], scheme)}
+    known = {label.casefold(): label for label in own} | own
+
+    def known_label(span: Chunk, place: str) -> Chunk:
+        label = known.get(span.label) or known.get(span.label.casefold())
+        if label is None:
+            raise DataError(f"{place}: the label {span.label!r} was not seen in training")
+        return span._replace(label=label)
+
+    return [replace(x, spans=[known_label(span, x.place) for span in x.spans or []]) for x in examples]

@@ -1,0 +1,175 @@
+"""Hugging Face's layouts for each task, rows in memory, pipes, and files that only look like another layout."""
+
+import datetime
+import io
+import json
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import json_rows
+from test_tables import pairs, read, spans, table
+from test_text import documents
+
+import permlm
+from permlm.data.reader import read_records
+from permlm.data.records import Request
+from permlm.settings import ReadOptions
+
+
+@pytest.fixture(params=["jsonl", "parquet", "csv", "memory"])
+def saved(request, tmp_path):
+    def save(rows):
+        path = tmp_path / f"rows.{request.param}"
+        if request.param == "parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        elif request.param == "csv":  # as pandas writes it
+            path.write_text(table([list(rows[0]), *(row.values() for row in rows)]), encoding="utf-8", newline="")
+        else:
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return rows if request.param == "memory" else path
+
+    return save
+
+
+OPTIONS = ["red", "green", "blue"]
+CHOICES = {
+    "race": lambda n: {"article": "P q", "question": "Q", "options": OPTIONS, "answer": "ABC"[n]},
+    "swag": lambda n: {"sent1": "P q", "sent2": "Q", **{f"ending{i}": x for i, x in enumerate(OPTIONS)}, "label": n},
+    "hellaswag": lambda n: {"ctx": "P q", "endings": OPTIONS, "label": str(n)},
+    "arc": lambda n: {"question": "P q", "choices": {"text": OPTIONS, "label": list("123")}, "answerKey": str(n + 1)},
+    "mmlu": lambda n: {"question": "P q", "subject": "art", "choices": OPTIONS, "answer": n},
+    "social": lambda n: {
+        "context": "P q",
+        **dict(zip(["answerA", "answerB", "answerC"], OPTIONS, strict=True)),
+        "label": str(n + 1),
+    },
+    "by text": lambda n: {"question": "P q", **dict(zip("ABC", OPTIONS, strict=True)), "answer": OPTIONS[n]},
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_each_layout_of_choices_gives_its_options_and_answers(saved, name):
+    examples = read(saved([CHOICES[name](n) for n in (2, 0, 1)]), "choice")
+    assert [(x.texts[0], x.options, x.answer) for x in examples] == [("P q", (*OPTIONS,), n) for n in (2, 0, 1)]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [{"labels": x} for x in (["a", "b"], [], ["c"], ["b"])],
+        [{"tags": x} for x in ("a; b", "", "c", "b")],
+        [{"labels": x} for x in ("b a", "", "c", "b", "a")],
+        [dict(zip("abc", x, strict=True)) for x in ([1, 1, 0], [0, 0, 0], [0, 0, 1], [0, 1, 0])],
+        [{"labels": x} for x in ([0, 1], [], [2], [1])],
+        [{"labels": x} for x in ([1.0, 1.0, 0.0], [0.0, 0.0, 0.0], [0.0, 0.0, 1.0], [0.0, 1.0, 0.0])],
+    ],
+    ids=["lists", "cells", "spaces", "columns", "numbers", "multi-hot"],
+)
+def test_each_layout_of_several_labels_gives_the_same_sets(saved, labels):
+    source = saved([{"text": f"text number {n}"} | row for n, row in enumerate(labels)])
+    found = read(source, "multilabel", label_names=["a", "b", "c"])
+    assert [example.label for example in found[:4]] == [("a", "b"), (), ("c",), ("b",)]
+
+
+def test_fasttext_gives_several_labels_wherever_they_stand(tmp_path):
+    (path := tmp_path / "a.txt").write_text("__label__b __label__a one two\nthree __label__c\n__label__1 , four , 5\n")
+    assert pairs(read(path, "multilabel")) == [("one two", ("a", "b")), ("three", ("c",)), ("four , 5", ("1",))]
+
+
+def test_words_tags_and_answers_are_read_from_every_container(saved):
+    rows = [{"id": "0", "tokens": ["Ada", "King", "isn't"], "pos_tags": [5, 5, 6], "ner_tags": [1, 2, 0]}]
+    assert spans(read(saved(rows), "tag", label_names=["O", "B-P", "I-P"])[0]) == [("Ada King", "P")]
+    answers = [{"text": ["a"], "answer_start": [2]}, {"text": [], "answer_start": []}]
+    rows = [{"question": "Which", "context": "a a a", "answers": answer} for answer in answers]
+    assert [example.span for example in read(saved(rows), "qa")] == [(2, 3), None]
+
+
+@pytest.mark.parametrize("kind", ["Sequence", "List"])
+def test_parquet_names_its_tags(tmp_path, kind):
+    feature = {"feature": {"names": ["O", "B-P"], "_type": "ClassLabel"}, "_type": kind}
+    metadata = {"huggingface": json.dumps({"info": {"features": {"ner_tags": feature}}})}
+    content = pyarrow.table({"tokens": [["Ada", "left"]], "ner_tags": [[1, 0]]}).replace_schema_metadata(metadata)
+    pyarrow.parquet.write_table(content, tmp_path / "a.parquet")
+    assert spans(read(tmp_path / "a.parquet", "tag")[0]) == [("Ada", "P")]
+
+
+def test_columns_that_are_not_used_pass_through(tmp_path, run, cli):
+    when = pyarrow.array([datetime.datetime(2026, 1, 2)], pyarrow.timestamp("ns"))
+    columns = {"when": when, "tags": [["a", "b"]], "ratio": [float("nan")], "method": ["mine"], "body": ["The cat"]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := tmp_path / "a.parquet")
+    [row] = json_rows(cli("score", run, path, "--json")[1])
+    assert row["when"].startswith("2026-01-02") and (row["tags"], row["ratio"]) == (["a", "b"], None)
+    assert (row["input_method"], row["method"], row["text"]) == ("mine", "forward", "The cat")
+
+
+def test_rows_in_memory_are_trained_on_and_evaluated(tmp_path, run):
+    rows = [{"text": f"The cat {n}", "label": n % 2} for n in range(20)]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    ours, theirs = (permlm.finetune(run, x, "classify", tmp_path / type(x).__name__, steps=2) for x in (rows, path))
+    assert ours.predict("The owl") == theirs.predict("The owl") and ours.evaluate(iter(rows)) == theirs.evaluate(path)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"Well, number {n} is here" for n in range(9)],
+        [f"It cost {n},000 dollars in all" for n in range(1, 9)],
+        [f"\tAn indented line, number {n}" for n in range(9)],
+        [f"the cat {n}\tle chat {n}" for n in range(9)],
+        ["Text, as we know, is data", "Labels, alas, are not"],
+        ["> A quotation", "AND A SHOUT"],
+        ["[1] A note", '{"a": 1}', "More prose", "And more"],
+        ["Hello there", "Thank you", "", "Good night", "So long", "", "Plan B"],
+        ["Hello.", "Thanks!", "", "Yes"],
+    ],
+    ids=lambda lines: lines[0],
+)
+def test_prose_that_looks_a_little_like_data_stays_prose(tmp_path, capsys, lines):
+    (path := tmp_path / "a.txt").write_text("\n".join(lines))
+    assert [line for found in documents(path) for line in found] == [line.strip() for line in lines if line]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\n" + '"one,\ntwo",0\n' * 1500,
+        '{"text": "one,\\ntwo"}\n' * 1500,
+        json.dumps([{"text": "one,\ntwo"}] * 1500, indent=1),
+    ],
+    ids=["csv", "lines", "list"],
+)
+def test_a_pipe_is_read_as_a_file_is(monkeypatch, content):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+    assert [record.get("text") for record in read_records("-", Request(ReadOptions()))] == ["one,\ntwo"] * 1500
+
+
+def test_a_single_column_keeps_its_commas(tmp_path):
+    texts = ["Well, yes", "No, never", "text", "Maybe, later"]
+    (path := tmp_path / "a.csv").write_text("\n".join(["text", *texts]))
+    assert documents(path) == [[text] for text in texts]
+
+
+def test_conllu_without_tags_gives_its_sentences(tmp_path):
+    rows = "".join(f"{n}\t{word}" + "\t_" * 8 + "\n" for n, word in enumerate(["Ada", "left"], 1))
+    (path := tmp_path / "a.txt").write_text(f"# sent_id = 1\n{rows}\n{rows}")
+    assert documents(path) == [["Ada left"]] * 2
+    with pytest.raises(permlm.DataError, match="line 2: the label is missing"):
+        read(path, "tag")
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["1,250", "950.5"], [1250, 950.5]),
+        (["1.234,5", "1.250", "7"], [1234.5, 1250, 7]),
+        (["1,234,567", "1.250"], [1234567, 1.25]),
+        (["1 250,5", "−0,125"], [1250.5, -0.125]),
+        (["1.250", "3"], [1.25, 3]),
+    ],
+)
+def test_the_columns_other_numbers_say_what_a_mark_means(saved, cells, numbers):
+    rows = [{"text": "a b", "label": cell} for cell in cells]
+    assert [example.label for example in read(saved(rows), "regress")] == numbers
