@@ -114,7 +114,12 @@ def test_an_error_names_the_file_the_line_and_the_cause(name, task, message):
         ("no-header.csv", "classify", ["shipping", *["praise", "complaint"] * 5], "--header"),
         ("stray-quotes.csv", "classify", list("101010"), "line 2.*--quotes"),
         ("thousands.csv", "regress", [1250, 12500, 950.5, 800.25], "is read as 12500"),
-        ("comma-labels.tsv", "multilabel", [*map(tuple, "1 12 2 1 12 01 0 0 02 2 0 02".split(" "))], "','"),
+        (
+            "comma-labels.tsv",
+            "multilabel",
+            [*map(tuple, ["1", "12", "2", "1", "12", "01", "0", "0", "02", "2", "0", "02"])],
+            "','",
+        ),
         (
             "doccano-list-labels.jsonl",
             "multilabel",

@@ -1,4 +1,4 @@
-"""A new objective is one file, and so is a new task."""
+"""A new objective is one file, and so is a new task or file layout."""
 
 import shutil
 import subprocess
@@ -32,6 +32,16 @@ class Shout(Classify):
     def decode(self, example, items, outputs):
         return super().decode(example, items, outputs) | {"shouted": example.texts[0].upper()}
 """
+LAYOUT = """
+from permlm.data.records import Layout, Record, Records
+
+class Words(Layout):
+    title, suffixes = "words", (".words",)
+
+    @staticmethod
+    def read(file, request):
+        return Records(str(file), [Record(str(file), {"text": x}) for line in file.lines() for x in line.split("+")])
+"""
 PROGRAM = """
 import sys
 from permlm.cli.main import run
@@ -44,14 +54,15 @@ def test_one_new_file_each_serves_the_command_line_and_the_stored_model(tmp_path
     package = shutil.copytree(Path(permlm.__file__).parent, tmp_path / "permlm")
     (package / "model/objectives/backward.py").write_text(OBJECTIVE)
     (package / "tasks/shout.py").write_text(TASK)
+    (package / "data/layouts/words.py").write_text(LAYOUT)
     shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
-    (tmp_path / "new.txt").write_text("the cat")
+    (tmp_path / "new.words").write_text("a+the cat")
     commands = [
         "pretrain v1/text.txt --out run --objective backward --steps 1 --seq-len 8 --batch-size 2 --characters",
         "fill run <mask>",
         "finetune run v1/labels.csv --task shout --out tuned --steps 1",
         "export tuned --format transformers --out exported",
-        "predict exported new.txt --json",
+        "predict exported new.words --json",
     ]
     result = subprocess.run([sys.executable, "-c", PROGRAM, *commands], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

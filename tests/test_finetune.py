@@ -59,7 +59,13 @@ def fitted(tmp_path_factory):
     def model(task):
         data = data_file(folder, task)
         if not (folder / task).exists():
-            options = {"steps": 120, "batch_size": 16, "dropout": 0, "lr": 1e-3, "valid": data}
+            options = {
+                "steps": 300 if task == "multilabel" else 120,
+                "batch_size": 16,
+                "dropout": 0,
+                "lr": 1e-3,
+                "valid": data,
+            }
             permlm.finetune(None, data, task, folder / task, size="tiny", **options)
         return folder / task, data
 

@@ -173,3 +173,20 @@ def test_conllu_without_tags_gives_its_sentences(tmp_path):
 def test_the_columns_other_numbers_say_what_a_mark_means(saved, cells, numbers):
     rows = [{"text": "a b", "label": cell} for cell in cells]
     assert [example.label for example in read(saved(rows), "regress")] == numbers
+
+
+def test_a_title_above_words_and_a_label_in_another_case_change_nothing(tmp_path):
+    rows = [
+        ("Names", "", ""),
+        ("sentence_id", "word", "tag"),
+        *[(n // 2, "Ada", "B-PER") for n in range(5)],
+        (2, "Eli", "B-per"),
+    ]
+    (path := tmp_path / "a.csv").write_text(table(rows), newline="")
+    assert [[label for _, label in spans(example)] for example in read(path, "tag")] == [["PER", "PER"]] * 3
+
+
+def test_a_missing_number_in_the_first_row_makes_no_header(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("great food\tn/a\n" + "".join(f"dish {n}\t{n}\n" for n in range(6)))
+    with pytest.raises(permlm.DataError, match="line 1: the label 'n/a'"):
+        read(path, "regress")

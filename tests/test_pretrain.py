@@ -166,7 +166,7 @@ def test_a_saved_model_loads_the_same_and_overwrites_nothing(tmp_path, run):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("permlm.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 99'), "upgrade permlm"),
+        ("permlm.json", lambda data: data.replace(b'"format_version": ', b'"format_version": 9'), "upgrade permlm"),
         ("permlm.json", lambda data: data.replace(b'"n_layers": 2', b'"n_layers": 1'), "no place for"),
         ("permlm.json", lambda data: data.replace(b'"width"', b'"wdth"'), "permlm.json.*wdth"),
         ("model.safetensors", lambda data: data[:-9], "truncated or corrupt"),

@@ -48,6 +48,7 @@ FILES = {
     "floats.csv": table([HEADED[0], *((text, label + ".0" * (i % 3 == 0)) for i, (text, label) in enumerate(ROWS))]),
     "totals.csv": table([*HEADED, ("Total", 8)]),
     "joined.csv": table([*HEADED[:6], HEADED[0], *HEADED[6:]]),
+    "titled.txt": table([("Reviews", ""), *HEADED]),
     "raw.tsv": "".join(f"{text}\t{label}\n" for text, label in HEADED),
     "rows.jsonl": "".join(json.dumps({"text": text, "label": float(label)}) + "\n" for text, label in ROWS),
     "rows.json": json.dumps([{"text": text, "label": int(label)} for text, label in ROWS], indent=1),

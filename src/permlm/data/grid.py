@@ -14,6 +14,7 @@ from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
 
 _HEADER_SEARCH = 12  # rows
+_NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?|[-?]")  # stands where one is missing
 _TOTALS = {"total", "totals", "grandtotal", "合计", "总计"}
 
 
@@ -154,7 +155,7 @@ def _below(rows: list[Row], index: int) -> list[Row]:
 def _new_names(rows: list[Row], index: int) -> list[str]:
     """The cells of a row that do not come again below; none if any cell is a number or a long text."""
     cells, below = [(column, cell) for column, cell in enumerate(rows[index].cells) if cell], _below(rows, index)
-    if any(len(cell) > 60 or is_number(cell) for _, cell in cells):
+    if any(len(cell) > 60 or is_number(cell) or _NO_NUMBER.fullmatch(cell) for _, cell in cells):
         return []
     return [cell for column, cell in cells if cell not in _column(below, column)]
 

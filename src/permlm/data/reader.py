@@ -12,6 +12,7 @@ from typing import Any
 
 from permlm import plugins
 from permlm.data.folders import files_in
+from permlm.data.layouts.table import TABLE_SUFFIXES
 from permlm.data.nested import flattened
 from permlm.data.records import Layout, Record, Records, Request
 from permlm.data.sentences import as_sentences
@@ -21,7 +22,6 @@ from permlm.errors import DataError
 Source = str | os.PathLike[str] | TextFile | Iterable[Mapping[str, Any]]
 
 _IN_MEMORY = "the data"
-_TABLES = (".csv", ".tsv", ".tab")  # these names do not settle it, because CoNLL files often have them
 
 
 def read_records(source: Source, request: Request) -> Records:
@@ -50,14 +50,14 @@ def layouts() -> dict[str, type[Layout]]:
 
 
 def known_suffixes() -> set[str]:
-    return {*_TABLES, *(suffix for layout in layouts().values() for suffix in layout.suffixes)}
+    return {*TABLE_SUFFIXES, *(suffix for layout in layouts().values() for suffix in layout.suffixes)}
 
 
 def _layout_of(file: TextFile, request: Request) -> str:
     for name, layout in layouts().items():
         if file.suffix in layout.suffixes:
             return name
-    usual = "table" if file.suffix in _TABLES else request.expected
+    usual = "table" if file.suffix in TABLE_SUFFIXES else request.expected
     name = next((name for name, layout in layouts().items() if layout.recognises(file, request)), "")
     if not name:
         return request.expected if request.expected == "conll" else usual

@@ -32,7 +32,7 @@ class SmallCorpus:
 
     def schedule(self, steps_per_epoch: float) -> dict[str, int]:
         """A long run passes its best early, so it is evaluated every other epoch."""
-        return {"steps": max(100, math.ceil(20 * steps_per_epoch)), "eval_every": max(10, round(2 * steps_per_epoch))}
+        return {"steps": max(100, math.ceil(12 * steps_per_epoch)), "eval_every": max(10, round(2 * steps_per_epoch))}
 
 
 def add_noise(labels_P: np.ndarray, share: float, unigram: np.ndarray, rng: np.random.Generator) -> None:

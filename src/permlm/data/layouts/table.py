@@ -7,6 +7,8 @@ from permlm.data.grid import read_grid
 from permlm.data.records import Layout, Records, Request
 from permlm.data.textfile import TextFile
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")  # which do not settle it, because CoNLL files often have them
+
 
 class Table(Layout):
     title = "a table"
@@ -21,8 +23,11 @@ class Table(Layout):
         if len(whole) < max(1, 0.9 * len(rows) - 2):
             return False
         is_prose = separator != "\t" and any(f"{separator} " in line for line in file.start()[:1])
-        if header_names(request) & set(map(plain_name, whole[0])) and len(whole) > 1:
-            return not is_prose or all(len(cell.split()) == 1 for cell in whole[0])
+        # A title may stand above the header, with empty cells beside it.
+        first = next((row for row in whole[:-1] if sum(map(bool, row)) > 1), [])
+        named = whole[:4] if file.suffix in TABLE_SUFFIXES else [first]
+        if any(header_names(request) & set(map(plain_name, row)) for row in named):
+            return not is_prose or all(len(cell.split()) <= 1 for cell in first)
         if is_prose or len(whole) < len(rows) or request.expected == "conll":
             return False
         columns = [[cell.strip() for cell in column] for column in zip(*whole, strict=True)]

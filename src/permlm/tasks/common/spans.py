@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from permlm.console import Tally, excerpt
+from permlm.data.cells import spelled
 from permlm.data.records import pick, pick_offset
 from permlm.errors import DataError
 from permlm.tasks.common.chunks import Chunk
@@ -49,7 +50,7 @@ class SpanReader:
         )
         if inner != inner.strip():
             self._trimmed.add(f"{place}, {excerpt(text[start:end])}")
-        return Chunk(end - len(inner.lstrip()), start + len(inner.rstrip()), str(label))
+        return Chunk(end - len(inner.lstrip()), start + len(inner.rstrip()), spelled(label))
 
     def _repaired(self, text: str, start: int, end: int, own: str, place: str) -> tuple[int, int]:
         """JavaScript counts an emoji as two characters, and some tools count bytes."""

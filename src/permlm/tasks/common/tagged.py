@@ -14,6 +14,7 @@ from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
 from permlm.settings import ColumnOptions, DataOptions
 from permlm.tasks.common.chunks import Chunk, Scheme, chunks_of, scheme_of, standard_tags, stray_tags
+from permlm.tasks.common.classes import matched
 from permlm.tasks.common.spans import SpanReader
 from permlm.tasks.common.task import Example
 from permlm.text.checks import check_text
@@ -62,7 +63,7 @@ def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -
             f"{records.sample[0].place}: expected words with their tags, or a text with its spans, but found only "
             f"{', '.join(records.columns[:20])}; --text and --label name the columns"
         )
-    return _with_known_labels(examples, head) if head else examples
+    return examples and _with_known_labels(examples, head)
 
 
 def _columns(records: Records, names: Sequence[str]) -> list[str]:
@@ -147,16 +148,20 @@ def _from_words(
     return examples
 
 
-def _with_known_labels(examples: list[TagExample], head: HeadConfig) -> list[TagExample]:
-    tags = set(standard_tags(head.labels).values())
-    scheme = scheme_of(tags)
-    own = {chunk.label: chunk.label for tag in sorted(tags) for chunk in chunks_of([tag], scheme)}
-    known = {label.casefold(): label for label in own} | own
-
-    def known_label(span: Chunk, place: str) -> Chunk:
-        label = known.get(span.label) or known.get(span.label.casefold())
-        if label is None:
-            raise DataError(f"{place}: the label {span.label!r} was not seen in training")
-        return span._replace(label=label)
-
-    return [replace(x, spans=[known_label(span, x.place) for span in x.spans or []]) for x in examples]
+def _with_known_labels(examples: list[TagExample], head: HeadConfig | None) -> list[TagExample]:
+    if head:
+        tags = list(standard_tags(head.labels).values())
+        scheme = scheme_of(tags)
+        kinds = [chunk.label for tag in tags for chunk in chunks_of([tag], scheme)]
+        head = replace(head, labels=list(dict.fromkeys(kinds)) or tags)
+    rows = [[span.label for span in example.spans or []] for example in examples]
+    # Some sets of plain tags tell them apart by their letter case alone.
+    if {label for row in rows for label in row} <= set(head.labels) if head else examples[0].scheme == "plain":
+        return examples
+    labels = matched(rows, [example.place for example in examples], {}, head)
+    return [
+        replace(
+            example, spans=[span._replace(label=label) for span, label in zip(example.spans or [], row, strict=True)]
+        )
+        for example, row in zip(examples, labels, strict=True)
+    ]
