@@ -1,10 +1,12 @@
 """Make a model that comes with permlm: train adapters over its base, and store them in 16 bits in the package.
 
-    python recipes/ready_model.py english corpus-en/train-0[01].txt novels/train.txt --minutes 80
-    python recipes/ready_model.py chinese corpus-zh/train-*.txt --minutes 18
+    python recipes/ready_model.py english 1 corpus-en/train-0[01].txt novels/train.txt
+    python recipes/ready_model.py english 2 corpus-en/train-0[12].txt novels/train.txt
+    python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
+    python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
 
-The same command resumes the run. `--init english` trains the present adapters further. The model's card, README.md,
-is kept: measure the new model, and write its budget and figures there.
+Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
+The model's card, README.md, is kept: measure the new model, and write its budget and figures there.
 """
 
 import argparse
@@ -15,7 +17,19 @@ import permlm
 from permlm.formats.tensors import read_tensors, write_tensors
 
 BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-base-chinese"}
-OPTIONS = {"lora": 16, "batch_size": 5, "micro_batch": 5, "precision": "bf16", "dropout": 0, "optimizer": "muon"}
+COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
+FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
+LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1}
+STAGES = {
+    "english": [
+        FIRST | {"minutes": 80},
+        LATER | {"minutes": 105, "lr": 3e-3, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
+    ],
+    "chinese": [
+        FIRST | {"minutes": 18},
+        LATER | {"minutes": 75, "lr": 3e-3, "precision": "bf16", "gap_share": 0.8, "teacher_share": 0.5},
+    ],
+}
 
 
 def pack(run, folder):
@@ -30,13 +44,14 @@ def pack(run, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
+    parser.add_argument("stage", type=int, choices=[1, 2])
     parser.add_argument("corpus", nargs="+")
-    parser.add_argument("--minutes", type=float, required=True)
-    parser.add_argument("--init")
-    parser.add_argument("--run", type=Path, help="default: runs/NAME")
+    parser.add_argument("--minutes", type=float, help="default: what the stage took for the model in the package")
+    parser.add_argument("--run", type=Path, help="default: runs/NAME-STAGE")
     args = parser.parse_args()
-    run = args.run or Path("runs", args.name)
-    permlm.pretrain(args.corpus, run, init=args.init or BASES[args.name], minutes=args.minutes, **OPTIONS)
+    run = args.run or Path("runs", f"{args.name}-{args.stage}")
+    options = COMMON | STAGES[args.name][args.stage - 1] | ({"minutes": args.minutes} if args.minutes else {})
+    permlm.pretrain(args.corpus, run, init=BASES[args.name] if args.stage == 1 else args.name, **options)
     pack(run, Path(__file__).parent.parent / "src" / "permlm" / "ready" / args.name)
 
 

@@ -17,10 +17,13 @@ from helpers import close, json_rows
 
 import permlm
 from permlm.cli.main import build_app
+from permlm.inference.correction.corrector import Correction, Edit
 from permlm.inference.embed import TokenVectors
 from permlm.inference.fill import Filling
 from permlm.inference.generate import Generation
+from permlm.inference.pairs import PairAccuracy
 from permlm.inference.score import Score, TokenScore
+from permlm.inference.words import WordScore
 from permlm.model.config import NetworkConfig
 from permlm.model.network import Network
 from permlm.model.output import Output
@@ -47,6 +50,7 @@ def public_functions():
 
 def public_interface(cli):
     classes = [permlm.Batch, permlm.Row, Output, NetworkConfig, Score, TokenScore, Filling, TokenVectors, Generation]
+    classes += [WordScore, PairAccuracy, Correction, Edit]
     found = {"permlm": permlm.__all__, "Tokens": list(Tokens._fields)}
     found |= {kind.__name__: [field.name for field in dataclasses.fields(kind)] for kind in classes}
     found |= {function.__qualname__: list(inspect.signature(function).parameters) for function in public_functions()}

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         pretrain,
         read_lines,
         write_predictions,
+        write_word_scores,
     )
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ __all__ = [
     "pretrain",
     "read_lines",
     "write_predictions",
+    "write_word_scores",
 ]
 
 

@@ -3,7 +3,7 @@
 In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one, and the files named exist.
 """
 
-from permlm.api.files import Row, read_lines, write_predictions
+from permlm.api.files import Row, read_lines, write_predictions, write_word_scores
 from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
 from permlm.model.batch import Batch
@@ -20,4 +20,5 @@ __all__ = [
     "pretrain",
     "read_lines",
     "write_predictions",
+    "write_word_scores",
 ]

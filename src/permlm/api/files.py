@@ -1,14 +1,15 @@
 """Reading and writing files as the commands do."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from permlm.api.arguments import PathLike
+from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
-from permlm.tasks.common.sheet import write_sheet
+from permlm.inference.score import Score
 from permlm.tasks.common.task import Prediction
 
 Result = TypeVar("Result")
@@ -48,7 +49,33 @@ def write_predictions(rows: Iterable[Row[Prediction]], out: PathLike) -> int:
         >>> permlm.write_predictions(classifier.predict_file("sentences.txt"), "predictions.csv")
         2
     """
-    path = Path(out)
-    message = f"--out {path} must end in .csv or .tsv; for JSON Lines, use --json"
-    SettingsError.require(path.suffix.lower() in (".csv", ".tsv"), message)
-    return write_sheet(path, ((row.fields, row.result) for row in rows))
+
+    def cells(row: Row[Prediction]) -> dict[str, Any]:
+        prefix = "predicted_"
+        while any(prefix + name in row.fields for name in row.result):  # the input may be an earlier output
+            prefix = "new_" + prefix
+        return row.fields | {prefix + name: value for name, value in row.result.items()}
+
+    return write_sheet(Path(out), map(cells, rows))
+
+
+def write_word_scores(rows: Iterable[Row[Score]], out: PathLike) -> int:
+    """Write a tidy table with one row for each word, beside its text's columns. Gives the number of words.
+
+    Args:
+        rows: From `LanguageModel.score_file`, with `per_word`.
+        out: A new .csv or .tsv file.
+
+    Example:
+        >>> permlm.write_word_scores(lm.score_file("sentences.txt", per_word=True), "words.csv")
+        8
+    """
+
+    def words() -> Iterator[dict[str, Any]]:
+        for text_number, row in enumerate(rows, 1):
+            SettingsError.require(row.result.words is not None, "the rows have no words: score them with per_word=True")
+            for word_number, word in enumerate(row.result.words or [], 1):
+                own = {"text_number": text_number, "word_number": word_number} | asdict(word)
+                yield {f"input_{name}" if name in own else name: value for name, value in row.fields.items()} | own
+
+    return write_sheet(Path(out), words())

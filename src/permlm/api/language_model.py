@@ -18,9 +18,11 @@ from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
 from permlm.formats.folder import describe, described, write_model
 from permlm.inference.arrays import write_embeddings
+from permlm.inference.correction.corrector import Correction, Corrector
 from permlm.inference.embed import Embedder, Pooling, TokenVectors
 from permlm.inference.fill import Filler, Filling, Ranking
 from permlm.inference.generate import Generation, Generator
+from permlm.inference.pairs import PairAccuracy, pair_accuracies
 from permlm.inference.requests import ScoringRequest, all_log_probs
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer, Totals
@@ -131,6 +133,8 @@ class LanguageModel:
         orders: int = 4,
         seed: int = 0,
         per_token: bool = False,
+        per_word: bool = False,
+        word_boundaries: bool = False,
     ) -> Score | list[Score]:
         """The log-likelihood of each text, in nats.
 
@@ -140,7 +144,9 @@ class LanguageModel:
             context: Text that comes before and is not scored: one for all texts, or one for each.
             orders: How many random orders to average over.
             seed: Of the random orders.
-            per_token: Also give each token's log-probability and characters, in `tokens`.
+            per_token: Also give each token's log-probability, entropy, rank and characters, in `tokens`.
+            per_word: Also give each word's, with its surprisal in bits, in `words`.
+            word_boundaries: As `per_word`, but the probability that a word has ended counts for it, not for the next.
 
         Example:
             >>> right, wrong = lm.score(["The cat drinks milk.", "The milk cat drinks."])
@@ -150,7 +156,8 @@ class LanguageModel:
         many = listed(texts)
         contexts = list(repeat(context, len(many)) if isinstance(context, str) else context)
         SettingsError.require(len(contexts) == len(many), f"there are {len(many)} texts, but {len(contexts)} contexts")
-        scores = list(Scorer(self._model, method, orders, seed, per_token)(zip(many, contexts, strict=True)))
+        scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries)
+        scores = list(scorer(zip(many, contexts, strict=True)))
         return scores[0] if isinstance(texts, str) else scores
 
     def score_file(
@@ -173,13 +180,17 @@ class LanguageModel:
             text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
-            **options: `orders`, `seed` and `per_token`, as for `score`; `layout`, `header` and `quotes`, as the flags.
+            **options: The other options of `score`; and `layout`, `header` and `quotes`, as the flags.
 
         Example:
             >>> [(row.text, row.result.n_unknown) for row in lm.score_file("sentences.txt")]
             [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
         """
-        how = {name: options.pop(name) for name in ("orders", "seed", "per_token") if name in options}
+        how = {
+            name: options.pop(name)
+            for name in ("orders", "seed", "per_token", "per_word", "word_boundaries")
+            if name in options
+        }
         scorer, totals = Scorer(self._model, method, **how), Totals()
         rows, again = tee(input_texts(path, ReadOptions.of(options | {"encoding": encoding}), text, text_field))
         texts = ((row.text, context if row.context is None else row.context) for row in rows)
@@ -188,33 +199,118 @@ class LanguageModel:
             yield Row(row.text, row.fields, score)
         say(totals.describe(method))
 
+    def pairs(
+        self,
+        data: PathLike | Iterable[PathLike] | RowsInMemory,
+        text: Sequence[str] = (),
+        group: str | None = None,
+        method: Method = "forward",
+        **options: Any,
+    ) -> list[PairAccuracy]:
+        """How often the better text of a minimal pair scores higher: for each group, and last for all pairs.
+
+        Args:
+            data: A table, a folder of them, several paths, or rows in memory. BLiMP needs no other argument.
+            text: The column of the better text, and then that of the worse.
+            group: The column that names each pair's group.
+            method: As for `score`.
+            **options: `orders` and `seed`, as for `score`; `encoding`, `layout`, `header` and `quotes`, as the flags.
+
+        Example:
+            >>> lm.pairs([{"good": "The cat drinks milk.", "bad": "The milk cat drinks."}])[-1].accuracy
+            1.0
+        """
+        scorer = Scorer(
+            self._model, method, **{name: options.pop(name) for name in ("orders", "seed") if name in options}
+        )
+        return pair_accuracies(scorer, sources(data), list(map(str, listed(text))), group, ReadOptions.of(options))
+
     def fill(
         self,
         text: str | Iterable[str],
         top: int = 5,
         *,
         beam: int | None = None,
-        rank: Ranking = "total",
+        rank: Ranking | None = None,
         candidates: Iterable[str | Sequence[str]] | None = None,
+        samples: int | None = None,
+        seed: int | None = None,
+        temperature: float | None = None,
+        require: str | Iterable[str] = (),
+        ban: str | Iterable[str] = (),
+        gap_mark: str | None = None,
     ) -> list[Filling] | list[list[Filling]]:
         """The best fillings of a text's gaps, searched together, best first.
 
         Args:
-            text: With gaps: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range.
+            text: With gaps: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range,
+                <mask:?> for a few words, <mask:sentence> for a sentence.
             top: How many fillings to give.
             beam: How many to keep while searching. By default 16, or twice `top`.
-            rank: By the "total" log-probability, which favours short fillings, or by the "mean" for a token.
+            rank: By the "total" log-probability, which favours short fillings; the "mean" for a token; the whole
+                "text"; or the "posterior", which adds how likely each length is. The default depends on the gaps.
             candidates: Rank all of these, where there would be a search. For several gaps, each is a tuple.
+            samples: Draw this many fillings at random, in place of the best.
+            seed: Makes `samples` repeatable.
+            temperature: Of `samples`. Below 1 sharpens the distribution.
+            require: Text that must stand in a gap, or several.
+            ban: Text that must stand in none, in any letter case, or several.
+            gap_mark: A character, such as □, that stands for one lost character wherever the text has it.
 
         Example:
             >>> lm.fill("The cat drinks <mask>.")[0].fills
             ['milk']
         """
-        filler = Filler(self._model, top, beam, rank)
+        filler = Filler(
+            self._model, top, beam, rank, samples, seed, temperature, listed(require), listed(ban), gap_mark
+        )
         given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
         with summed_reports():
             found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
         return found[0] if isinstance(text, str) else found
+
+    def correct(
+        self, texts: str | Iterable[str], *, caution: float = 0.0, protect: str | Iterable[str] = ()
+    ) -> Correction | list[Correction]:
+        """Mend the spelling of English or Chinese. Gives the `corrected` text and the `edits`.
+
+        Args:
+            texts: One text or many, of any length.
+            caution: Each edit must gain this many nats more than usual. Below 0, more is changed.
+            protect: Names and terms to leave alone.
+
+        Example:
+            >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
+            'The cat drinks milk.'
+        """
+        corrections = list(Corrector(self._model, caution, listed(protect))(listed(texts)))
+        return corrections[0] if isinstance(texts, str) else corrections
+
+    def correct_file(
+        self,
+        path: PathLike,
+        *,
+        caution: float = 0.0,
+        protect: str | Iterable[str] = (),
+        text: str | None = None,
+        **options: Any,
+    ) -> Iterator[Row[Correction]]:
+        """`correct` for each line or row of a file of any size.
+
+        Args:
+            path: A file in any layout, or "-" for standard input.
+            caution: As for `correct`.
+            protect: As for `correct`.
+            text: The column of a table that holds the text. By default the likeliest.
+            **options: `encoding`, `layout`, `header` and `quotes`, as the flags.
+
+        Example:
+            >>> [row.result.edits for row in lm.correct_file("sentences.txt")]
+            [[], []]
+        """
+        rows, again = tee(input_texts(path, ReadOptions.of(options), text, None))
+        corrections = Corrector(self._model, caution, listed(protect))(row.text for row in rows)
+        return (Row(row.text, row.fields, result) for result, row in zip(corrections, again, strict=True))
 
     def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
         """The text that follows the prompt. It is greedy unless `temperature`, `top_k`, `top_p` or `seed` is given.

@@ -50,4 +50,14 @@ def print_json(row: dict[str, Any]) -> None:
 
 
 def print_columns(*cells: object) -> None:
-    print("\t".join(printable(str(cell)).replace("\n", "\\n") for cell in cells))
+    print("\t".join(map(one_line, cells)))
+
+
+def one_line(cell: object) -> str:
+    return printable(str(cell)).replace("\n", "\\n")
+
+
+def beside(row: "permlm.Row[Any]", result: dict[str, Any]) -> dict[str, Any]:
+    """The input's columns and the result. A column whose name the result needs gets `input_` before it."""
+    fields = {name: value for name, value in row.fields.items() if (name, value) != ("text", result.get("text"))}
+    return {f"input_{name}" if name in result else name: value for name, value in fields.items()} | result

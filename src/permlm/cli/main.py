@@ -11,13 +11,14 @@ from itertools import pairwise
 from cyclopts import App, CycloptsError, Parameter
 
 import permlm
-from permlm.cli import study, train, use
+from permlm.cli import judge, study, train, use
 from permlm.console import printable
 from permlm.errors import PermlmError, SettingsError
 
 _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
-_COMMANDS = [*train.COMMANDS, *use.COMMANDS, *study.COMMANDS]
+_LISTINGS = [*use.COMMANDS, *judge.COMMANDS]
+_COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS]
 
 
 def build_app() -> App:
@@ -61,7 +62,7 @@ def run(arguments: Sequence[str]) -> int:
         return 128 + getattr(stop, "signal_number", 2)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough of a listing; any other work is unfinished
         command = app.parse_commands(list(arguments))[1][-1].default_command
-        return _CLOSED_PIPE if command in _COMMANDS and command not in use.COMMANDS else 0
+        return _CLOSED_PIPE if command in _COMMANDS and command not in _LISTINGS else 0
     except (PermlmError, CycloptsError, OSError) as error:
         with suppress(OSError):
             print(f"permlm: error: {printable(str(error))}", file=sys.stderr)

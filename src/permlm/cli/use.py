@@ -19,6 +19,7 @@ from permlm.cli.common import (
     Text,
     TextColumn,
     TextField,
+    beside,
     given,
     open_model,
     print_columns,
@@ -76,18 +77,12 @@ def predict(
         return
     for row in rows:
         if json:
-            print_json(_beside(row, row.result))
+            print_json(beside(row, row.result))
             continue
         answer = next(iter(row.result.values()))
         if isinstance(answer, list):
             answer = "; ".join(x if isinstance(x, str) else "{label} {start}-{end} {text}".format(**x) for x in answer)
         print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, row.text)
-
-
-def _beside(row: "permlm.Row[Any]", result: dict[str, Any]) -> dict[str, Any]:
-    """The input's columns and the result. A column whose name the result needs gets `input_` before it."""
-    fields = {name: value for name, value in row.fields.items() if (name, value) != ("text", result.get("text"))}
-    return {f"input_{name}" if name in result else name: value for name, value in fields.items()} | result
 
 
 @summed_reports()
@@ -98,30 +93,48 @@ def fill(
     *,
     top: int = 5,
     beam: int | None = None,
-    rank: Literal["total", "mean"] = "total",
+    rank: Literal["total", "mean", "text", "posterior"] | None = None,
     candidate: list[str] | None = None,
+    samples: int | None = None,
+    seed: int | None = None,
+    temperature: float | None = None,
+    require: list[str] | None = None,
+    ban: list[str] | None = None,
+    gap_mark: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     json: Json = False,
     encoding: Encoding = None,
     options: Flags[LoadOptions] = None,
 ) -> None:
     """Fill gaps jointly: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range.
 
+    <mask:?> is a few words, and <mask:sentence> a whole sentence.
+
     Example: permlm fill run "<mask> <mask> is a city"
 
     Args:
         top: How many fillings to show.
         beam: How many to keep while searching. Default: 16, or twice --top.
-        rank: By the total log-probability, which favours short fillings, or by the mean for a token.
+        rank: By the total log-probability, which favours short fillings; the mean for a token; the whole text; or the
+            posterior, which adds how likely each length is. Default: posterior for <mask:?> and --gap-mark, mean for
+            a sentence, and else total.
         candidate: Rank this filling, where there would be a search. Repeat it; separate the fills of several gaps by |.
+        samples: Draw this many fillings at random, in place of the best.
+        seed: Makes --samples repeatable.
+        temperature: Of --samples. Below 1 sharpens the distribution.
+        require: Text that must stand in a gap. It may be given several times.
+        ban: Text that must stand in none, in any letter case. It may be given several times.
+        gap_mark: A character, such as □, that stands for one lost character wherever the text has it.
     """
     lm = open_model(model, options)
     candidates = [entry.split("|") for entry in candidate] if candidate else None
+    how: dict[str, Any] = {"samples": samples, "seed": seed, "temperature": temperature, "gap_mark": gap_mark}
+    how |= {"require": require or (), "ban": ban or ()}
     piped = text == "-"
     for number, line in enumerate(texts_of(text, encoding), 1):
         if piped and not line.strip():
             continue
         try:
-            fillings: Any = lm.fill(line, top, beam=beam, rank=rank, candidates=candidates)
+            fillings: Any = lm.fill(line, top, beam=beam, rank=rank, candidates=candidates, **how)
         except PermlmError as error:
             if piped:
                 raise error.at(f"standard input, line {number}") from error
@@ -132,48 +145,6 @@ def fill(
             else:
                 print_columns(*([number] if piped else []), f"{filling.log_prob:.3f}", filling.text)
         sys.stdout.flush()
-
-
-def score(
-    model: Model,
-    input: Input,
-    /,
-    *,
-    method: Literal["forward", "backward", "random", "pseudo"] = "forward",
-    context: str = "",
-    orders: int = 4,
-    seed: int = 0,
-    per_token: Annotated[bool, Parameter(negative=())] = False,
-    text: TextColumn = None,
-    text_field: TextField = None,
-    json: Json = False,
-    reading: Flags[ReadOptions] = None,
-    options: Flags[LoadOptions] = None,
-) -> None:
-    """Give the log-likelihood of each line or row. Plain output is: log-probability, perplexity, text.
-
-    Example: permlm score run sentences.txt --method backward --json
-
-    Args:
-        method: The order of the exact likelihood; or pseudo, for each token given all the others.
-        context: Text that precedes each line and is not scored. A row may have its own "context".
-        orders: How many random orders to average over.
-        seed: Of the random orders.
-        per_token: Also give each token's log-probability and characters.
-    """
-    how: dict[str, Any] = {"orders": orders, "seed": seed, "per_token": per_token, "context": context}
-    for row in open_model(model, options).score_file(
-        input, method, text=text, text_field=text_field, **how | given(reading)
-    ):
-        result = row.result
-        if json:
-            print_json(_beside(row, {k: v for k, v in asdict(result).items() if k != "tokens" or per_token}))
-            continue
-        print_columns(
-            f"{result.log_prob:.3f}", "-" if result.perplexity is None else f"{result.perplexity:.2f}", row.text
-        )
-        for token in result.tokens or []:
-            print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
 
 
 @summed_reports()
@@ -272,4 +243,4 @@ def export(
     say(f"Wrote {out}")
 
 
-COMMANDS: list[Callable[..., None]] = [evaluate, predict, fill, score, generate, embed, export]
+COMMANDS: list[Callable[..., None]] = [evaluate, predict, fill, generate, embed, export]

@@ -67,8 +67,8 @@ def _layout_of(file: TextFile, request: Request) -> str:
 
 
 def _in_folder(folder: Path, request: Request) -> Records:
-    """RACE has a JSON file for each passage."""
-    DataError.require(request.expected == "json", f"{folder} is a folder, where a file is expected")
+    """RACE has a file for each passage, and BLiMP one for each paradigm."""
+    DataError.require(request.folders, f"{folder} is a folder, where a file is expected")
     paths = files_in(folder, {".txt", ".json", ".jsonl"}, known_suffixes())
     return Records(str(folder), (record for path in paths for record in read_records(path, request)))
 

@@ -75,6 +75,7 @@ class Request:
     texts: Sequence[str] = ()  # the columns that the user named
     label: str | None = None
     likely_names: Sequence[str] = ()  # of other columns, by which a header can be known
+    folders: bool = False  # whether a folder stands for all its files
     empty_lines: bool = False  # whether an empty line of JSON Lines is a record
 
 

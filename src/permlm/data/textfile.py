@@ -6,7 +6,7 @@ import io
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -102,7 +102,7 @@ class TextFile:
     def _open(self, stack: ExitStack) -> io.TextIOWrapper:
         raw: Any = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
         raw = io.BufferedReader(raw, _SAMPLE_BYTES)
-        stack.callback(raw.detach)
+        stack.callback(_let_go, raw)
         if raw.peek(2)[:2] == b"\x1f\x8b":
             raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _SAMPLE_BYTES)
         self.encoding = self.encoding or self._detect(raw)
@@ -111,7 +111,7 @@ class TextFile:
             stream = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape")
         except LookupError as error:
             raise SettingsError(f"unknown --encoding {self.encoding!r}; try utf-8, gb18030 or cp1252") from error
-        stack.callback(stream.detach)
+        stack.callback(_let_go, stream)
         return stream
 
     def _detect(self, raw: io.BufferedReader) -> str:
@@ -143,3 +143,9 @@ class TextFile:
                 "mend the file, or give its --encoding"
             )
         return line
+
+
+def _let_go(wrapper: io.BufferedReader | io.TextIOWrapper) -> None:
+    """Without closing standard input. It may be closed already, if the reading was given up half way."""
+    with suppress(ValueError):
+        wrapper.detach()

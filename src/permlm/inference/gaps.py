@@ -3,25 +3,46 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
+import regex
 
 from permlm.console import excerpt
 from permlm.errors import DataError
 from permlm.text.checks import check_text
-from permlm.text.scripts import is_unspaced, is_word_character
+from permlm.text.scripts import WORD_CHARACTER, is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.unknown import UnknownTokens
 
 MAX_GAP = 64
 _CHARS_A_TOKEN = 32  # far more than any text has on average
 _GAP_LIKE = re.compile(r"<mask(?![\w-])[^<>\s]{0,24}>?|\[MASK(?![\w-])[^\[\]\s]{0,24}\]?|<mask [^<>]{0,12}>")
-_GAP = re.compile(r"<mask>|\[MASK\]|<mask:([0-9]{1,9})(?:-([0-9]{1,9}))?>")
-_FORMS = "<mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for one to four"
+_GAP = re.compile(r"<mask>|\[MASK\]|<mask:(?:([0-9]{1,9})(?:-([0-9]{1,9}))?|(\?|sentence))>")
+_FORMS = (
+    "<mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for one to four, <mask:?> for a few words, "
+    "<mask:sentence> for a sentence"
+)
+_UNKNOWN_LENGTHS = range(1, 6)  # of <mask:?>
+_USUAL_SENTENCE, _LONGEST_SENTENCE = 12, 32  # tokens
 
 # What the first token of a gap must do: bring a space, bring none, stay clear of the word before, or anything.
 Start = Literal["space", "no space", "new word", "any"]
+
+
+@dataclass(frozen=True)
+class Gap:
+    kind: Literal["tokens", "unknown", "sentence", "damaged"]
+    lengths: Sequence[int] = ()  # in tokens, where they do not depend on the tokenizer
+    characters: Sequence[str | None] = ()  # of a damaged word, with None for each that is lost
+
+    def lost(self, fill: str) -> list[str]:
+        """What the fill supplies: all of it, or for a damaged word each run of lost characters."""
+        if self.kind != "damaged":
+            return [fill]
+        runs = groupby(zip(self.characters, fill, strict=True), lambda pair: pair[0] is None)
+        return ["".join(character for _, character in run) for is_lost, run in runs if is_lost]
 
 
 @dataclass(frozen=True)
@@ -29,32 +50,48 @@ class Template:
     """One more fragment than gaps: the text before, between and after them, as it was typed."""
 
     fragments: list[str]
-    lengths: list[range]
+    gaps: list[Gap]
 
     @classmethod
-    def parse(cls, text: str) -> "Template":
+    def parse(cls, text: str, mark: str | None = None) -> "Template":
+        """Each `mark` stands for one lost character."""
         check_text(text, "the text")
-        fragments, lengths, start = [], [], 0
-        for found in _GAP_LIKE.finditer(text):
-            gap = _GAP.match(found[0])
-            if gap is None:
-                raise DataError(
-                    f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}"
-                )
-            shortest = int(gap[1] or 1)
-            longest = int(gap[2] or shortest)
-            DataError.require(
-                1 <= shortest <= longest <= MAX_GAP,
-                f"{gap[0]} is a malformed gap: lengths run from 1 to the limit of {MAX_GAP} tokens, the shorter first",
-            )
-            fragments.append(text[start : found.start()])
-            lengths.append(range(shortest, longest + 1))
-            start = found.start() + gap.end()
-        DataError.require(lengths, f"{excerpt(text)} has no gap; write {_FORMS}")
-        return cls([*fragments, text[start:]], lengths)
+        found = [(match.start(), *_written_gap(match)) for match in _GAP_LIKE.finditer(text)]
+        if mark:
+            # The gap is the whole damaged word, because its tokens need not end where the damage does.
+            for match in regex.finditer(rf"(?:{WORD_CHARACTER}|{regex.escape(mark)})+", text):
+                if mark in match[0]:
+                    DataError.require(
+                        len(match[0]) <= MAX_GAP, f"{excerpt(match[0])} is past the limit of {MAX_GAP} characters"
+                    )
+                    found.append(
+                        (*match.span(), Gap("damaged", characters=[None if x == mark else x for x in match[0]]))
+                    )
+        DataError.require(
+            found, f"{excerpt(text)} has no gap; write {mark + ' for a character, ' if mark else ''}{_FORMS}"
+        )
+        found.sort(key=lambda entry: entry[0])
+        edges = [0, *(edge for start, end, _ in found for edge in (start, end)), len(text)]
+        return cls([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)], [x[2] for x in found])
 
     def text(self, fills: Sequence[str]) -> str:
         return "".join(fragment + fill for fragment, fill in zip(self.fragments, [*fills, ""], strict=True))
+
+
+def _written_gap(found: re.Match[str]) -> tuple[int, Gap]:
+    """Where it ends, and the gap."""
+    gap = _GAP.match(found[0])
+    if gap is None:
+        raise DataError(f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}")
+    if gap[3]:
+        return found.start() + gap.end(), Gap("unknown", _UNKNOWN_LENGTHS) if gap[3] == "?" else Gap("sentence")
+    shortest = int(gap[1] or 1)
+    longest = int(gap[2] or shortest)
+    DataError.require(
+        1 <= shortest <= longest <= MAX_GAP,
+        f"{gap[0]} is a malformed gap: lengths run from 1 to the limit of {MAX_GAP} tokens, the shorter first",
+    )
+    return found.start() + gap.end(), Gap("tokens", range(shortest, longest + 1))
 
 
 class Gaps:
@@ -67,7 +104,7 @@ class Gaps:
         self.starts: list[Start] = []
         unknown = UnknownTokens(tokenizer)
         for index, fragment in enumerate(template.fragments):
-            is_last = index == len(template.lengths)
+            is_last = index == len(template.gaps)
             # A space before a gap is no token of its own: the gap's first token brings it.
             typed = fragment if is_last or tokenizer.spaces == "tokens" else fragment.rstrip()
             typed = _ends_of(typed, reach * _CHARS_A_TOKEN)
@@ -81,6 +118,12 @@ class Gaps:
                 self.starts.append(start)
             self.contexts.append(ids)
         unknown.report()
+
+    def sentence_length(self) -> int:
+        """In tokens: the middle length of the sentences around the gaps."""
+        ends = ends_sentence(self.tokenizer)
+        lengths = [n for ids in self.contexts for n in np.diff(np.flatnonzero([True, *ends[ids]])).tolist() if n > 2]
+        return min(round(np.median(lengths)), _LONGEST_SENTENCE) if lengths else _USUAL_SENTENCE
 
     def _start(self, gap: int) -> Start:
         tokenizer, before = self.tokenizer, self.template.fragments[gap]
@@ -109,7 +152,10 @@ class Gaps:
 
     def spelled(self, gap: int, ids: Sequence[int]) -> str:
         text = self.tokenizer.continuation(ids)
-        return text if self.starts[gap] == "any" else text.lstrip()
+        if self.starts[gap] != "any":
+            text = text.lstrip()
+        typed = self.template.gaps[gap].characters  # which keep their case, whatever the tokenizer does
+        return "".join(old or new for old, new in zip(typed, text, strict=True)) if len(typed) == len(text) else text
 
     def trimmed(self, gap: int, fill: str) -> str:
         """A candidate without the spaces that the text has around the gap already."""
@@ -132,3 +178,7 @@ class Gaps:
 def _ends_of(text: str, length: int) -> str:
     """Tokenising the middle of a very long text would take gigabytes, and no gap could see it."""
     return text if len(text) <= 2 * length else f"{text[:length]} {text[-length:]}"
+
+
+def ends_sentence(tokenizer: Tokenizer) -> np.ndarray:
+    return tokenizer.where(r"^\s?[.!?。！？]$")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from permlm.console import say
+from permlm.console import excerpt, report, say
 from permlm.errors import UnsupportedError
 from permlm.inference.sampling import Sampling
 from permlm.model.batch import Batch
@@ -24,6 +24,8 @@ from permlm.text.unknown import report_unknown
 
 MAX_TOKENS = 1_000_000
 BATCH_ROWS = 16
+_LONGEST_LOOP, _LOOP_TOKENS = 12, 6  # a loop is at least three rounds, and this many tokens
+_LOOPED = "Greedy generation fell into a loop (--temperature 0.8 or --repetition-penalty 1.5 helps) in"
 _DECODED_AGAIN = 8  # tokens, which are all that the spelling of the next one depends on
 
 
@@ -83,13 +85,15 @@ class Generator:
         )
 
     def __call__(self, prompts: Sequence[str]) -> list[str]:
-        texts = []
+        texts, loops = [], list[str]()
         for block in in_blocks(prompts, BATCH_ROWS):
             rows = [self._row(prompt) for prompt in block]
             for _ in self._write(rows):
                 pass
+            loops += filter(None, map(self._loop, rows))
             texts += [self._spelled(prompt, row.written) for prompt, row in zip(block, rows, strict=True)]
         report_unknown(self.model.tokenizer, [*prompts, self.ending])
+        report(_LOOPED, "text", loops)
         return texts
 
     def stream(self, prompt: str) -> Iterator[str]:
@@ -108,6 +112,15 @@ class Generator:
                     first, shown = (len(row.written) - _DECODED_AGAIN, recent) if recent else (first, shown)
         if rest := self._spelled(prompt, row.written[first:])[len(shown) :]:
             yield rest
+        report(_LOOPED, "text", [loop] if (loop := self._loop(row)) else [])
+
+    def _loop(self, row: _Row) -> str | None:
+        """What a greedy text ends by repeating, if anything."""
+        for period in range(1, _LONGEST_LOOP + 1) if self.sampling.is_greedy else ():
+            unit, count = row.written[-period:], max(3, math.ceil(_LOOP_TOKENS / period))
+            if len(unit) == period and row.written[-period * count :] == unit * count:
+                return excerpt(self.model.tokenizer.continuation(unit * 2).strip() + "…")
+        return None
 
     @property
     def ending(self) -> str:

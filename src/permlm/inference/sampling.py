@@ -28,6 +28,10 @@ class Sampling:
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, *limits, whole=name in ("top_k", "seed"))
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or (self.temperature, self.top_k, self.top_p, self.seed) == (None,) * 4
+
     def generator(self, prompt: str) -> np.random.Generator:
         """Each prompt has its own, so that its result does not depend on the others."""
         return np.random.default_rng(None if self.seed is None else [self.seed, zlib.crc32(prompt.encode())])
@@ -36,7 +40,7 @@ class Sampling:
         if self.repetition_penalty != 1 and earlier:
             log_probs_V = log_probs_V.clone()
             log_probs_V[list(set(earlier))] *= self.repetition_penalty  # they are negative, so this lowers them
-        if self.temperature == 0 or (self.temperature, self.top_k, self.top_p, self.seed) == (None,) * 4:
+        if self.is_greedy:
             return int(log_probs_V.argmax())
         log_probs_V = log_probs_V.cpu().double()
         weights_V = ((log_probs_V - log_probs_V.max()) / (self.temperature or 1.0)).softmax(0)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from permlm.errors import UnsupportedError
-from permlm.inference.requests import ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
+from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
+from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, word_scores
 from permlm.runtime.model import Model
 from permlm.runtime.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.settings import check_choice, check_number
@@ -28,6 +30,8 @@ class TokenScore:
     start: int  # characters of the text
     end: int
     log_prob: float
+    entropy: float  # in bits, of the distribution that it was predicted from
+    rank: int  # in that distribution, from 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Score:
     n_unknown: int
     perplexity: float | None
     tokens: list[TokenScore] | None = None
+    words: list[WordScore] | None = None
 
 
 @dataclass
@@ -73,7 +78,8 @@ class _Text:
     first: int
     stop: int
     offsets: list[Span]
-    log_probs: np.ndarray  # summed over the orders, for each of `ids`
+    measures: np.ndarray  # summed over the orders, with a row for each of `ids`
+    n_scored: int  # from `first` on. An end token that only the word-boundary correction needs is not among them
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class Scorer:
     orders: int = 4
     seed: int = 0
     per_token: bool = False
+    per_word: bool = False
+    word_boundaries: bool = False
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, Method)
@@ -94,6 +102,18 @@ class Scorer:
             self.method == "forward" or objective.sees_right,
             f"a {objective.name} model scores only forward, not {self.method}",
         )
+        UnsupportedError.require(
+            not self.word_boundaries
+            or (self.method == "forward" and objective.autoregressive and self.model.tokenizer.spaces == "pieces"),
+            "--word-boundaries needs --method forward, a decoder or a permutation model, and a tokenizer that puts "
+            "a space before a word",
+        )
+
+    @cached_property
+    def _measure(self) -> Measure:
+        if self.per_token or self.per_word or self.word_boundaries:
+            return TokenMeasures(self.model, self.word_boundaries)
+        return lambda log_probs_PV, labels_P1: log_probs_PV.gather(1, labels_P1)
 
     def __call__(self, texts: Iterable[tuple[str, str]]) -> Iterator[Score]:
         """Score each text after its context. It streams, and keeps the order."""
@@ -117,16 +137,21 @@ class Scorer:
         joins = tokenizer.spaces == "pieces" and bool(context.strip()) and bool(text)
         gap = " " * (joins and not text[0].isspace() and (context[-1].isspace() or is_spaced_after(context, text)))
         before = opening(self.model) + (tokenizer.encode(context.rstrip() if joins else context) if context else [])
-        if joins or self.per_token:
+        is_detailed = isinstance(self._measure, TokenMeasures)
+        if joins or is_detailed:
             ids, spans = tokenizer.tokenize(gap + text, continues=joins)
             offsets = [(max(0, start - len(gap)), max(0, stop - len(gap))) for start, stop in spans]
         else:
             ids, offsets = tokenizer.encode(text), []
         scored = ids if end is None else [*ids, end]
         after = closing(self.model) if end is None else []
+        n_scored = len(scored)
+        if self.word_boundaries and end is None:
+            scored = [*scored, tokenizer.special.document_end]
         whole = np.array(before + scored + after, dtype=np.int64)
         offsets.append((len(text), len(text)))
-        return _Text(text, whole, len(before), len(before) + len(scored), offsets, np.zeros(len(whole)))
+        measures = np.zeros((len(whole), 4 if is_detailed else 1))
+        return _Text(text, whole, len(before), len(before) + len(scored), offsets, measures, n_scored)
 
     def _scored(self, block: list[_Text]) -> Iterator[Score]:
         model = self.model
@@ -139,8 +164,8 @@ class Scorer:
             elif text.stop > text.first:
                 batched.append(text)
         requests = (((text, places), request) for text in batched for places, request in self._requests(text))
-        for (text, places), targets, log_probs in score_requests(model, requests):
-            text.log_probs[places[targets]] += log_probs
+        for (text, places), targets, measures in score_requests(model, requests, self._measure):
+            text.measures[places[targets]] += measures
         return map(self._result, block)
 
     @property
@@ -159,9 +184,8 @@ class Scorer:
             if self.method == "pseudo":
                 yield from ((places, ScoringRequest(ids, target)) for target in targets[:, None])
             elif len(targets):
-                yield from (
-                    (places, ScoringRequest(ids, self._ordered(targets, i, window))) for i in range(self._n_orders)
-                )
+                for turn in range(self._n_orders):
+                    yield places, ScoringRequest(ids, self._ordered(targets, turn, window), n_shared=int(targets[0]))
 
     def _windows(self, text: _Text) -> Iterator[tuple[np.ndarray, range]]:
         """Overlapping windows. What has been scored is context for the next, and what has not stays out of sight."""
@@ -214,14 +238,22 @@ class Scorer:
                 assert next_memory is not None
                 memory = next_memory
                 if len(order):
-                    text.log_probs[left + order] += label_log_probs(model, states_BPD[0], text.ids[left + order])
+                    text.measures[left + order] += label_log_probs(
+                        model, states_BPD[0], text.ids[left + order], self._measure
+                    )
 
     def _result(self, text: _Text) -> Score:
-        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.stop]
-        log_probs = text.log_probs[text.first : text.stop] / self._n_orders
-        total, tokens = float(log_probs.sum()), None
+        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.first + text.n_scored]
+        measures = text.measures[text.first : text.stop] / self._n_orders
+        total, tokens, words = float(measures[: len(ids), LOG_PROB].sum()), None, None
         if self.per_token:
-            rows = zip(ids.tolist(), text.offsets, log_probs.tolist(), strict=False)
-            tokens = [TokenScore(tokenizer.piece(token), *span, log_prob) for token, span, log_prob in rows]
+            rows = zip(ids.tolist(), text.offsets, measures.tolist(), strict=False)
+            tokens = [
+                TokenScore(tokenizer.piece(token), *span, row[LOG_PROB], row[ENTROPY], round(row[RANK]))
+                for token, span, row in rows
+            ]
+        if self.per_word or self.word_boundaries:
+            spaced = tokenizer.spacing.spaced[ids] if self.word_boundaries else None
+            words = word_scores(text.text, text.offsets[:-1], measures, spaced)
         n_unknown = int((ids == tokenizer.special.unknown).sum())
-        return Score(text.text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens)
+        return Score(text.text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens, words)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import regex
 
 from permlm.errors import SettingsError
 from permlm.storage import staged, write_json
@@ -17,6 +18,7 @@ from permlm.text.normalise import Span
 from permlm.text.scripts import is_word_character
 
 XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
+_KEPT_PATTERNS = 256
 SETTINGS_FILE = "permlm_tokenizer.json"
 FORMAT_VERSION = (
     2  # which adds a decoder's tokens. Any other tokenizer is written as version 1, and keeps its fingerprint
@@ -176,6 +178,18 @@ class Tokenizer(ABC):
     def surfaces(self) -> list[str]:
         """The continuation of each single token; empty for special ones."""
         return ["" if token in self.special.all else self.continuation([token]) for token in range(self.vocab_size)]
+
+    def where(self, pattern: str) -> np.ndarray:
+        """For each token, whether the regular expression is found in its surface. The caller must not change it."""
+        if pattern not in self._found:
+            if len(self._found) >= _KEPT_PATTERNS:
+                del self._found[next(iter(self._found))]
+            self._found[pattern] = np.array(list(map(regex.compile(pattern).search, self.surfaces)), dtype=bool)
+        return self._found[pattern]
+
+    @cached_property
+    def _found(self) -> dict[str, np.ndarray]:
+        return {}
 
     @cached_property
     def spacing(self) -> Spacing:

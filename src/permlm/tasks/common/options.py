@@ -38,7 +38,7 @@ class ChoiceExample(Example):
 
 
 def choice_records(source: Source, options: ColumnOptions) -> Records:
-    return read_records(source, Request(options, "json"))
+    return read_records(source, Request(options, "json", folders=True))
 
 
 def choice_example(fields: Any, place: str) -> ChoiceExample:

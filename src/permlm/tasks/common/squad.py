@@ -40,7 +40,7 @@ class QaExample(Example):
 
 def question_records(source: Source, options: ColumnOptions) -> Records:
     """One flat record for each question."""
-    return read_records(source, Request(options, "json"))
+    return read_records(source, Request(options, "json", folders=True))
 
 
 def texts_of(record: Any, place: str) -> tuple[str, str]:

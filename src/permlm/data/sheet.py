@@ -1,4 +1,4 @@
-"""Predictions as CSV, beside the input's own columns."""
+"""Results as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import json
@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from permlm.data.cells import is_number
+from permlm.errors import SettingsError
 from permlm.storage import new_output
-from permlm.tasks.common.task import Prediction
 
 
-def write_sheet(path: Path, rows: Iterable[tuple[dict[str, Any], Prediction]]) -> int:
+def write_sheet(path: Path, rows: Iterable[dict[str, Any]]) -> int:
     """Any row may bring a new column, so the rows wait in a temporary file until the header is known."""
+    message = f"--out {path} must end in .csv or .tsv; for JSON Lines, use --json"
+    SettingsError.require(path.suffix.lower() in (".csv", ".tsv"), message)
     columns: dict[str, int] = {}
     n_rows = 0
     with new_output(path) as draft, tempfile.TemporaryFile("w+", dir=draft.parent, encoding="ascii") as waiting:
-        for fields, prediction in rows:
-            prefix = "predicted_"
-            while any(prefix + name in fields for name in prediction):  # the input may be an earlier output
-                prefix = "new_" + prefix
-            row = fields | {prefix + name: value for name, value in prediction.items()}
+        for row in rows:
             for name in row:
                 columns.setdefault(name, len(columns))
             print(json.dumps([_cell(row.get(name)) for name in columns]), file=waiting)

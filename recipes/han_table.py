@@ -1,0 +1,44 @@
+"""Make the table of Chinese characters' sounds and shapes that `correct` uses, from Unicode's Unihan database.
+
+python recipes/han_table.py Unihan_Readings.txt Unihan_DictionaryLikeData.txt Unihan_OtherMappings.txt
+"""
+
+import argparse
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+
+TABLE = Path(__file__).parent.parent / "src/permlm/inference/correction/han.tsv"
+COMMON = ("kGB0", "kTGH")  # GB 2312, and the Table of General Standard Chinese Characters
+LAST_COMMON_BIG5 = "C67E"
+
+
+def syllables(fields):
+    """Without tones, and with v for ü."""
+    listed = " ".join(fields.get(name, "") for name in ("kMandarin", "kHanyuPinlu", "kTGHZ2013"))
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", listed).replace("u\u0308", "v"))
+    return dict.fromkeys(re.findall("[a-z]+", plain))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    characters = defaultdict(dict)
+    for path in parser.parse_args().files:
+        for code, name, value in re.findall(r"^U\+(\w+)\t(\w+)\t(.*)", path.read_text(encoding="utf-8"), re.MULTILINE):
+            characters[chr(int(code, 16))][name] = value
+    rows = ["character\tpinyin\tcangjie\tcorners\tphonetic"]
+    for character, fields in sorted(characters.items()):
+        if any(name in fields for name in COMMON) or fields.get("kBigFive", "Z") <= LAST_COMMON_BIG5:
+            corners, series = fields.get("kFourCornerCode", "")[:4], re.findall(r"\d+", fields.get("kPhonetic", ""))
+            rows.append(
+                "\t".join(
+                    [character, " ".join(syllables(fields)), fields.get("kCangjie", ""), corners, " ".join(series)]
+                )
+            )
+    TABLE.write_text("\n".join(rows) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

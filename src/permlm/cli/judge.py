@@ -1,0 +1,157 @@
+"""The commands that judge texts: score them, compare them in pairs, and correct them."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+import permlm
+from permlm.cli.common import (
+    Flags,
+    Input,
+    Json,
+    Model,
+    TextColumn,
+    TextField,
+    beside,
+    given,
+    one_line,
+    open_model,
+    print_columns,
+    print_json,
+)
+from permlm.cli.paint import diff, has_colour, shaded
+from permlm.console import say
+from permlm.settings import LoadOptions, ReadOptions
+
+Method = Literal["forward", "backward", "random", "pseudo"]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+def score(
+    model: Model,
+    input: Input,
+    /,
+    *,
+    method: Method = "forward",
+    context: str = "",
+    orders: int = 4,
+    seed: int = 0,
+    per_token: Switch = False,
+    per_word: Switch = False,
+    word_boundaries: Switch = False,
+    out: Path | None = None,
+    text: TextColumn = None,
+    text_field: TextField = None,
+    json: Json = False,
+    reading: Flags[ReadOptions] = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Give the log-likelihood of each line or row. Plain output is: log-probability, perplexity, text.
+
+    Example: permlm score run sentences.txt --method backward --json
+
+    Args:
+        method: The order of the exact likelihood; or pseudo, for each token given all the others.
+        context: Text that precedes each line and is not scored. A row may have its own "context".
+        orders: How many random orders to average over.
+        seed: Of the random orders.
+        per_token: Also give each token's log-probability and characters; in JSON, its entropy and rank too.
+        per_word: Also give each word's log-probability, characters, surprisal and entropy in bits, and rank.
+        word_boundaries: As --per-word, but the probability that a word has ended counts for it, not for the next.
+        out: A new CSV file with one row for each word, beside the input's columns.
+    """
+    per_word, is_shaded = per_word or word_boundaries, has_colour() and not json
+    how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token}
+    how |= {"per_word": per_word or is_shaded or bool(out), "word_boundaries": word_boundaries} | given(reading)
+    rows = open_model(model, options).score_file(input, method, text=text, text_field=text_field, **how)
+    if out:
+        say(f"Wrote {permlm.write_word_scores(rows, out):,} word(s) to {out}")
+        return
+    for row in rows:
+        result = row.result
+        if json:
+            print_json(beside(row, {k: v for k, v in asdict(result).items() if v is not None or k == "perplexity"}))
+            continue
+        perplexity = "-" if result.perplexity is None else f"{result.perplexity:.2f}"
+        shown = shaded(row.text, result.words or []) if is_shaded else one_line(row.text)
+        print(f"{result.log_prob:.3f}", perplexity, shown, sep="\t")
+        for token in result.tokens or []:
+            print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
+        for word in (result.words or []) if per_word else []:
+            print_columns(
+                "", f"{word.log_prob:.3f}", f"{word.start}-{word.end}", word.word, f"{word.surprisal:.2f} bits"
+            )
+
+
+def pairs(
+    model: Model,
+    table: Annotated[list[str], Parameter(help="Tables or folders with a pair in each row, such as BLiMP's files.")],
+    /,
+    *,
+    text: list[str] | None = None,
+    group: str | None = None,
+    method: Method = "forward",
+    orders: int = 4,
+    seed: int = 0,
+    json: Json = False,
+    reading: Flags[ReadOptions] = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Measure how often the better text of a minimal pair scores higher, with a 95% confidence interval.
+
+    Example: permlm pairs english pairs.csv --text good --text bad --group phenomenon
+
+    Args:
+        text: Give it twice: the column of the better text, and then that of the worse. BLiMP needs none.
+        group: The column that names each pair's group. The last row is the total.
+        method: As for score.
+        orders: How many random orders to average over.
+        seed: Of the random orders.
+    """
+    lm = open_model(model, options)
+    for row in lm.pairs(table, text or (), group, method, orders=orders, seed=seed, **given(reading)):
+        if json:
+            print_json(asdict(row))
+        else:
+            print_columns(f"{row.accuracy:.1%}", f"{row.low:.1%}-{row.high:.1%}", row.n_pairs, row.group or "all")
+
+
+def correct(
+    model: Model,
+    input: Input,
+    /,
+    *,
+    caution: float = 0.0,
+    protect: Path | None = None,
+    text: TextColumn = None,
+    json: Json = False,
+    reading: Flags[ReadOptions] = None,
+    options: Flags[LoadOptions] = None,
+) -> None:
+    """Mend the spelling of English or Chinese. A terminal shows a diff; a file or a pipe gets the corrected texts.
+
+    Example: permlm correct english sentences.txt --caution 2
+
+    Args:
+        caution: Each edit must gain this many nats more than usual. Below 0, more is changed.
+        protect: A file of names and terms to leave alone, one a line.
+    """
+    terms, n_edits = list(permlm.read_lines(protect)) if protect else [], 0
+    for row in open_model(model, options).correct_file(
+        input, caution=caution, protect=terms, text=text, **given(reading)
+    ):
+        result, n_edits = row.result, n_edits + len(row.result.edits)
+        if json:
+            print_json(beside(row, asdict(result)))
+        elif sys.stdout.isatty():
+            print(diff(result.text, result.edits), *(f"\t{edit.gain:+.1f}" for edit in result.edits), sep="")
+        else:
+            print(result.corrected)
+    say(f"Made {n_edits:,} edit(s)")
+
+
+COMMANDS: list[Callable[..., None]] = [score, pairs, correct]

@@ -1,0 +1,242 @@
+"""An edit is kept if it makes the text likelier by more than its kind of mistake costs.
+
+Hiding each unit in turn would take a pass for each. So one pass first glances at all of them, and only the few that
+look suspicious are hidden. One such pass prices every replacement for that unit at once.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import regex
+import torch
+
+from permlm.inference.correction.confusions import COSTS, Confusions, is_han
+from permlm.inference.correction.passages import Passage, Unit, passages
+from permlm.inference.requests import ScoringRequest, score_requests, total_log_probs
+from permlm.model.batch import Batch
+from permlm.model.decoding import DecodeState
+from permlm.model.padding import pad, padding_mask
+from permlm.runtime.batching import by_length, in_blocks
+from permlm.runtime.model import Model
+from permlm.settings import check_number
+from permlm.text.checks import check_text
+from permlm.text.scripts import WORD_CHARACTER
+from permlm.text.unknown import UnknownTokens
+
+_BLOCK = 32  # texts, and passages, that are batched together
+_UNITS_A_SUSPECT = 8
+_LEAST_SUSPICION = -14.0
+_TOKENS_COMPARED = 10  # after an edit that changes the length. Later ones hardly depend on it
+_SURPRISING = -6.0  # the log-probability of a unit that no single replacement explains, below which more is tried
+
+
+@dataclass(frozen=True)
+class Edit:
+    start: int  # characters of the text as it was typed
+    end: int
+    old: str
+    new: str
+    gain: float  # in nats: how much likelier this edit alone makes the text
+
+
+@dataclass(frozen=True)
+class Correction:
+    text: str
+    corrected: str
+    edits: list[Edit]
+
+
+class _Proposal(NamedTuple):
+    passage: Passage
+    start: int  # characters of the passage
+    end: int
+    tokens: range  # which it replaces
+    new: tuple[int, ...]
+    cost: float
+    gain: float | None = None  # None until the two whole texts have been compared
+
+
+@dataclass(frozen=True)
+class Corrector:
+    model: Model
+    caution: float = 0.0
+    protect: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_number("caution", self.caution, -10, 100, whole=False)
+        self.model.network.require_head()
+
+    @cached_property
+    def _confusions(self) -> Confusions:
+        return Confusions(self.model.tokenizer, self.model.network.config.vocab_size)
+
+    @cached_property
+    def _protected(self) -> regex.Pattern[str]:
+        """A term is found in any letter case, but not inside a longer word."""
+        terms = {term for entry in self.protect if (term := check_text(entry, "a protected term").strip())}
+        edge = f"(?:(?<!{WORD_CHARACTER})|(?!{WORD_CHARACTER}))"
+        return regex.compile(rf"(?i){edge}\L<terms>{edge}", terms=terms) if terms else regex.compile("(?!)")
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[Correction]:
+        unknown = UnknownTokens(self.model.tokenizer)
+        for block in in_blocks((check_text(text, "a text") for text in texts), _BLOCK):
+            unknown.add(block)
+            edits: list[list[Edit]] = [[] for _ in block]
+            numbered = ((number, passage) for number, text in enumerate(block) for passage in self._passages(text))
+            for some in in_blocks(numbered, _BLOCK):
+                proposals = self._proposals([passage for _, passage in some])
+                for number, passage in some:
+                    edits[number] += self._chosen([x for x in proposals if x.passage is passage])
+            yield from map(_correction, block, edits)
+        unknown.report()
+
+    def _passages(self, text: str) -> Iterator[Passage]:
+        protected = [match.span() for match in self._protected.finditer(text, overlapped=True)]
+        return (passage for passage in passages(self.model, text, self._confusions, protected) if passage.units)
+
+    def _proposals(self, block: list[Passage]) -> list[_Proposal]:
+        self._glance(block)
+        suspects = [(passage, unit) for passage in block for unit in _suspects(passage)]
+        proposals = list(self._replacements(suspects))
+        for passage in block:
+            explained = [x for x in proposals if x.passage is passage and x.gain is not None and self._margin(x) > 0]
+            proposals += self._doubled(passage)
+            odd = [x for x in passage.units if all(abs(x.tokens.start - y.tokens.start) > 1 for y in explained)]
+            worst = min(odd, key=lambda unit: unit.log_prob, default=None)
+            if worst and worst.log_prob < _SURPRISING and is_han(passage.text[worst.start]):
+                proposals += self._beside(passage, worst)
+        return self._compared(proposals)
+
+    def _glance(self, block: list[Passage]) -> None:
+        """A masked model doubts a wrong token even when it sees it. Any other model reads from left to right."""
+        model = self.model
+        is_masked = model.network.config.query_start == "mask" and model.objective.sees_right
+        for chosen in by_length([len(passage.ids) for passage in block]):
+            rows = [block[index].ids for index in chosen]
+            batch = Batch(pad(rows), real=padding_mask(rows))
+            with model.evaluating():
+                if is_masked:
+                    states_BTD = model.network(model.send(batch)).content
+                else:
+                    order_BT = torch.arange(batch.tokens.shape[1]).expand_as(batch.tokens)
+                    states_BTD, _ = model.target_states(Batch(batch.tokens, order_BT, order_BT, real=batch.real))
+                for passage, states_TD in zip(map(block.__getitem__, chosen), states_BTD, strict=True):
+                    log_probs_UV = model.log_probs(states_TD[[x.tokens.start for x in passage.units]]).cpu().numpy()
+                    for unit, log_probs_V in zip(passage.units, log_probs_UV, strict=True):
+                        if len(unit.tokens) == 1:
+                            unit.suspicion = (log_probs_V - unit.costs_V).max() - log_probs_V[
+                                passage.ids[unit.tokens.start]
+                            ]
+
+    def _distributions(self, requests: list[ScoringRequest]) -> Iterator[tuple[int, np.ndarray]]:
+        for index, _, log_probs_1V in score_requests(self.model, enumerate(requests), lambda log_probs, _: log_probs):
+            yield index, log_probs_1V[0]
+
+    def _replacements(self, suspects: list[tuple[Passage, Unit]]) -> Iterator[_Proposal]:
+        for index, log_probs_V in self._distributions([passage.gap(self.model, x.tokens) for passage, x in suspects]):
+            passage, unit = suspects[index]
+            best = int((log_probs_V - unit.costs_V).argmax())
+            proposal = _Proposal(passage, unit.start, unit.end, unit.tokens, (best,), float(unit.costs_V[best]))
+            if len(unit.tokens) == 1:
+                unit.log_prob = float(log_probs_V[passage.ids[unit.tokens.start]])
+            if len(unit.tokens) == 1 and self.model.objective.sees_right:
+                # The two texts have the same context, so the ratio of these two probabilities is the texts' own.
+                yield proposal._replace(gain=float(log_probs_V[best]) - unit.log_prob)
+            elif log_probs_V[best] > (_SURPRISING * 1.5 if len(unit.tokens) > 1 else unit.log_prob):
+                yield proposal
+
+    def _doubled(self, passage: Passage) -> Iterator[_Proposal]:
+        for first, second in zip(passage.units, passage.units[1:], strict=False):
+            is_twice = passage.text[first.start : first.end].lower() == passage.text[second.start : second.end].lower()
+            if is_twice and first.tokens.stop == second.tokens.start:
+                yield _Proposal(passage, first.end, second.end, second.tokens, (), COSTS["doubled"])
+
+    def _beside(self, passage: Passage, unit: Unit) -> Iterator[_Proposal]:
+        """A character may look wrong because its neighbour is wrong too, or because one is missing beside it."""
+        touching = [x for x in passage.units if unit.start == x.end or unit.end == x.start]
+        neighbours = [other for other in touching if is_han(passage.text[other.start])]
+        if neighbours and self.model.objective.sees_right:
+            other = max(neighbours, key=lambda other: other.suspicion)
+            yield from self._pair(passage, *sorted([unit, other], key=lambda unit: unit.start))
+        places = [(unit.start, unit.tokens.start), (unit.end, unit.tokens.stop)]
+        places = [place for place in places if any(place[0] in (x.start, x.end) for x in touching)]
+        is_character_V = self.model.tokenizer.where(r"^\p{Han}$")
+        for index, log_probs_V in self._distributions([passage.gap(self.model, range(at, at)) for _, at in places]):
+            best, (start, at) = (
+                int(np.where(is_character_V, log_probs_V[: len(is_character_V)], -np.inf).argmax()),
+                places[index],
+            )
+            if log_probs_V[best] > math.log(0.5):
+                yield _Proposal(passage, start, start, range(at, at), (best,), COSTS["missing"])
+
+    def _pair(self, passage: Passage, first: Unit, second: Unit, width: int = 4) -> Iterator[_Proposal]:
+        """Both are hidden, and the second is predicted given each likely first."""
+        model, hidden = self.model, [first.tokens.start, second.tokens.start]
+        known, typed = [index for index in range(len(passage.ids)) if index not in hidden], passage.ids[hidden].tolist()
+        with model.evaluating():
+            decoder = model.decoder([DecodeState(passage.ids[known].tolist(), known, [0] * len(known), hidden)])
+            firsts_V = model.log_probs(decoder.states_BD)[0].cpu().numpy()
+            tokens = [typed[0], *np.argsort(first.costs_V - firsts_V)[:width].tolist()]
+            decoder.select(model.send(torch.zeros(len(tokens), dtype=torch.long)))
+            decoder.advance(model.send(torch.tensor(tokens)))
+            joint_BV = firsts_V[tokens, None] + model.log_probs(decoder.states_BD).cpu().numpy()
+        costs_BV = first.costs_V[tokens, None] + second.costs_V
+        row, token = map(int, np.unravel_index((joint_BV - costs_BV).argmax(), costs_BV.shape))
+        gain, cost = float(joint_BV[row, token] - joint_BV[0, typed[1]]), float(costs_BV[row, token])
+        yield _Proposal(
+            passage, first.start, second.end, range(hidden[0], hidden[1] + 1), (tokens[row], token), cost, gain
+        )
+
+    def _compared(self, proposals: list[_Proposal]) -> list[_Proposal]:
+        """Texts of different lengths share no context, so each is scored whole, from the edit on."""
+
+        def request(proposal: _Proposal, new: Sequence[int]) -> ScoringRequest:
+            passage, start = proposal.passage, proposal.tokens.start
+            ids, n_closing = passage.replaced(proposal.tokens, new), len(passage.ids) - passage.body.stop
+            stop = min(len(ids) - n_closing, start + len(new) + _TOKENS_COMPARED)
+            closing = [] if self.model.objective.autoregressive else ids[len(ids) - n_closing :].tolist()
+            return ScoringRequest(np.array([*ids[:stop], *closing]), np.arange(start, stop), n_shared=start)
+
+        open_ones = [x for x in proposals if x.gain is None and math.isfinite(x.cost)]
+        requests = [request(x, new) for x in open_ones for new in (x.new, x.passage.ids[x.tokens].tolist())]
+        asked = [index for index, request in enumerate(requests) if len(request.order)]
+        totals = np.zeros(len(requests))
+        totals[asked] = total_log_probs(self.model, [requests[index] for index in asked])
+        gains = (totals[::2] - totals[1::2]).tolist()
+        return [x for x in proposals if x.gain is not None] + [
+            x._replace(gain=y) for x, y in zip(open_ones, gains, strict=True)
+        ]
+
+    def _margin(self, proposal: _Proposal) -> float:
+        assert proposal.gain is not None
+        return proposal.gain - proposal.cost - self.caution
+
+    def _chosen(self, proposals: list[_Proposal]) -> Iterator[Edit]:
+        """The best first. Each was judged with its neighbours as typed, so those are then left alone."""
+        taken: list[range] = []
+        for proposal in sorted(proposals, key=self._margin, reverse=True):
+            passage, start, end, tokens, new_ids, _, gain = proposal
+            if self._margin(proposal) > 0 and all(tokens.start > x.stop or x.start > tokens.stop for x in taken):
+                taken.append(tokens)
+                old, new = passage.text[start:end], "".join(self.model.tokenizer.surfaces[x].strip() for x in new_ids)
+                new = new.capitalize() if old[:1].isupper() else new
+                yield Edit(passage.start + start, passage.start + end, old, new, gain or 0.0)
+
+
+def _suspects(passage: Passage) -> list[Unit]:
+    """Every word that is no single token; and the most suspicious of the other units."""
+    split = [unit for unit in passage.units if len(unit.tokens) > 1 and np.isfinite(unit.costs_V).any()]
+    whole = [unit for unit in passage.units if len(unit.tokens) == 1 and unit.suspicion > _LEAST_SUSPICION]
+    return split + sorted(whole, key=lambda unit: -unit.suspicion)[: 2 + len(passage.units) // _UNITS_A_SUSPECT]
+
+
+def _correction(text: str, edits: list[Edit]) -> Correction:
+    edits, parts, done = sorted(edits, key=lambda edit: edit.start), [], 0
+    for edit in edits:
+        parts += [text[done : edit.start], edit.new]
+        done = edit.end
+    return Correction(text, "".join(parts) + text[done:], edits)

@@ -1,0 +1,89 @@
+"""A text cut into passages that are read at once, and those into the units that an edit replaces."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import regex
+
+from permlm.inference.correction.confusions import COSTS, Confusions, is_han
+from permlm.inference.requests import ScoringRequest
+from permlm.runtime.model import Model
+from permlm.runtime.windows import closing, opening, window_of
+from permlm.text.normalise import Span
+from permlm.text.scripts import WORD_CHARACTER
+
+_PASSAGE_TOKENS = 96
+# Not the parts of an address, a contraction or a code, nor capitals.
+_WORD = regex.compile(rf"(?<![@/\\_#&]|{WORD_CHARACTER}['’.]?)\p{{Lu}}?\p{{Ll}}+(?![@/\\_]|['’.]?{WORD_CHARACTER})")
+_SENTENCE_END = regex.compile(r"[.!?。！？；\n]")
+
+
+@dataclass
+class Unit:
+    """A word, or a token of Chinese characters."""
+
+    start: int  # characters of the passage
+    end: int
+    tokens: range  # indices into the passage's ids
+    costs_V: np.ndarray = field(repr=False)  # of having typed it for each token
+    suspicion: float = np.inf  # from a first glance
+    log_prob: float = 0.0  # given the rest of the passage, once that has been asked
+
+
+@dataclass
+class Passage:
+    start: int  # in the whole text
+    text: str
+    ids: np.ndarray  # in the model's frame
+    body: range  # the ids without the frame
+    units: list[Unit]
+
+    def replaced(self, tokens: range, new: Sequence[int]) -> np.ndarray:
+        return np.array([*self.ids[: tokens.start], *new, *self.ids[tokens.stop :]], dtype=np.int64)
+
+    def gap(self, model: Model, tokens: range) -> ScoringRequest:
+        """For one token in place of these, which may be none. A decoder reads only the left side."""
+        ids = self.replaced(tokens, [self.ids[min(tokens.start, len(self.ids) - 1)]])
+        return ScoringRequest(ids if model.objective.sees_right else ids[: tokens.start + 1], np.array([tokens.start]))
+
+
+def passages(model: Model, text: str, confusions: Confusions, protected: Sequence[Span]) -> Iterator[Passage]:
+    ids, offsets = model.tokenizer.tokenize(text)
+    before, after = opening(model), closing(model)
+    room, first = min(_PASSAGE_TOKENS, window_of(model) - len(before + after) - 2), 0
+    is_protected = np.zeros(len(text), dtype=bool)
+    for start, end in protected:
+        is_protected[start:end] = True
+    while first < len(ids):
+        last = min(first + room, len(ids))
+        if last < len(ids):
+            ends = (n for n in range(last, first + room // 4, -1) if _SENTENCE_END.search(text, *offsets[n - 1]))
+            spaces = (n for n in range(last, first + room // 4, -1) if model.tokenizer.spacing.spaced[ids[n]])
+            last = next(ends, None) or next(spaces, last)
+        start, end = offsets[first][0], offsets[last - 1][1]
+        spans = [(left - start, right - start) for left, right in offsets[first:last]]
+        own, body = np.array(before + ids[first:last] + after), range(len(before), len(before) + last - first)
+        units = _units(model, text[start:end], own, body, spans, confusions)
+        units = [unit for unit in units if not is_protected[start + unit.start : start + unit.end].any()]
+        yield Passage(start, text[start:end], own, body, sorted(units, key=lambda unit: unit.start))
+        first = last
+
+
+def _units(
+    model: Model, text: str, ids: np.ndarray, body: range, spans: list[Span], confusions: Confusions
+) -> Iterator[Unit]:
+    tokenizer = model.tokenizer
+    for index, (start, end) in zip(body, spans, strict=True):
+        if is_han(typed := text[start:end]) and tokenizer.surfaces[ids[index]] == typed:
+            yield Unit(start, end, range(index, index + 1), confusions.of_characters(typed))
+    starts, ends = [start for start, _ in spans], [end for _, end in spans]
+    for word in _WORD.finditer(text):
+        first, last = bisect_right(ends, word.start()), bisect_left(starts, word.end())
+        if first < last and text[starts[first] : ends[last - 1]].strip() == word[0]:
+            spaced = tokenizer.spaces == "dropped" or bool(tokenizer.spacing.spaced[ids[body[first]]])
+            costs_V = confusions.of_word(word[0], spaced)
+            if word[0][0].isupper() and not _SENTENCE_END.match(text[: word.start()].rstrip(" \"“'‘(")[-1:] or "."):
+                costs_V = costs_V + COSTS["name"]
+            yield Unit(*word.span(), body[first:last], costs_V)
