@@ -52,8 +52,10 @@ class Constraints:
             )
         if self._kinds[gap] == "sentence":
             allowed &= ends_sentence(self.tokenizer) if step == length - 1 else ~where(_BREAKS_SENTENCE)
-            if step == 0:
-                allowed &= where(r"^\s?[\p{Lu}\p{Lo}]" if where(r"^\s?\p{Lu}").any() else r"^\s?\p{L}")
+            if step < 2 and not self.tokenizer.continuation(written).strip():
+                opens = where(r"^\s?[\p{Lu}\p{Lo}]" if where(r"^\s?\p{Lu}").any() else r"^\s?\p{L}")
+                # A small vocabulary may spell the space and the capital apart.
+                allowed &= opens if (allowed & opens).any() else where("^ $")
             if step < length - 1:
                 allowed[self._copies(written)] = False
         if self._kinds[gap] == "damaged":

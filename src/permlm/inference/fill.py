@@ -119,7 +119,8 @@ class Filler:
         for group in gap_groups(self.model, gaps.contexts, [own[-1] for own in lengths]):
             requests = [filler._request(group, [ids[gap] for gap in group.gaps]) for ids in encoded]
             totals = total_log_probs(self.model, requests).tolist()
-            found = [_joined(x, _Ranked(_filling([], *part))) for x, *part in zip(found, requests, totals, strict=True)]
+            parts = (_Ranked(_filling([], request, total)) for request, total in zip(requests, totals, strict=True))
+            found = list(map(_joined, found, parts))
         return list(_with_texts(sorted(found, key=filler._cost), gaps.template))
 
     def _gaps(self, text: str) -> Gaps:
@@ -138,7 +139,7 @@ class Filler:
             f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller --beam, --top or --samples",
         )
 
-    def _with_ranking(self, gaps: Gaps, lengths: list[Sequence[int]]) -> "Filler":
+    def _with_ranking(self, gaps: Gaps, lengths: Sequence[Sequence[int]]) -> "Filler":
         objective, kinds = self.model.objective, {gap.kind for gap in gaps.template.gaps}
         is_blind = not objective.sees_right and any(gaps.contexts[1:])
         UnsupportedError.require(

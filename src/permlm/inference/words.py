@@ -61,7 +61,7 @@ def word_scores(text: str, offsets: Sequence[Span], measures: np.ndarray, spaced
     # A token of spaces belongs to the word after it.
     last_characters = (end if text[start:end].strip() else end + 1 for start, end in offsets)
     owners = np.array([min(bisect_left(ends, end), len(words) - 1) for end in last_characters], dtype=np.int64)
-    log_probs = np.bincount(owners, measures[: len(owners), LOG_PROB], len(words))
+    log_probs = np.bincount(owners, measures[: len(owners), LOG_PROB], len(words)).astype(float)
     firsts = dict(zip(*(found.tolist() for found in np.unique(owners, return_index=True)), strict=True))
     if spaced is not None and firsts:
         boundaries, before = measures[:, BOUNDARY].clip(1e-30, 1 - 1e-7), None

@@ -12,14 +12,17 @@ from permlm.text.tokenizer import Tokenizer
 
 # In nats: how much likelier an edit must make the text. It stands for how rare the mistake is.
 COSTS = {
-    "same sound": 4.0,
-    "near sound": 6.0,
-    "shape": 8.0,
-    "any character": 12.0,
+    "same sound": 1.5,
+    "near sound": 4.5,
+    "like initial": 7.0,
+    "shape": 7.0,
+    "pronoun": 7.0,
+    "pinyin letter": 10.5,
+    "any character": 17.0,
     "one letter": 6.0,
     "two letters": 9.0,
-    "name": 6.0,  # more, for a capitalised word inside a sentence
-    "missing": 5.0,
+    "name": 6.0,  # more, for a capitalised word that is rare or inside a sentence
+    "missing": 6.5,
     "doubled": 7.0,
 }
 is_han = regex.compile(r"\p{Han}+").fullmatch

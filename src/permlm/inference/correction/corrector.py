@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,9 +29,11 @@ from permlm.text.scripts import WORD_CHARACTER
 from permlm.text.unknown import UnknownTokens
 
 _BLOCK = 32  # texts, and passages, that are batched together
-_UNITS_A_SUSPECT = 8
-_LEAST_SUSPICION = -14.0
-_TOKENS_COMPARED = 10  # after an edit that changes the length. Later ones hardly depend on it
+_UNITS_A_SUSPECT = 12
+_LEAST_SUSPICION, _ANY_DOUBT = -12.5, 9.0
+_DOUBT = 0.6  # times a replacement's own surprise is added to its cost: in a name or a rare term, nothing is likely
+_AROUND, _AFTER = 2, 10  # tokens that are scored with an edit: on each side, or for a decoder, after it
+_SURE = 3.0  # nats by which a replacement beats its cost, past which nothing else is tried there
 _SURPRISING = -6.0  # the log-probability of a unit that no single replacement explains, below which more is tried
 
 
@@ -40,7 +43,9 @@ class Edit:
     end: int
     old: str
     new: str
-    gain: float  # in nats: how much likelier this edit alone makes the text
+    gain: (
+        float  # in nats: how much likelier this edit alone makes the text; an estimate if the number of tokens changes
+    )
 
 
 @dataclass(frozen=True)
@@ -103,13 +108,24 @@ class Corrector:
         suspects = [(passage, unit) for passage in block for unit in _suspects(passage)]
         proposals = list(self._replacements(suspects))
         for passage in block:
-            explained = [x for x in proposals if x.passage is passage and x.gain is not None and self._margin(x) > 0]
-            proposals += self._doubled(passage)
-            odd = [x for x in passage.units if all(abs(x.tokens.start - y.tokens.start) > 1 for y in explained)]
-            worst = min(odd, key=lambda unit: unit.log_prob, default=None)
-            if worst and worst.log_prob < _SURPRISING and is_han(passage.text[worst.start]):
-                proposals += self._beside(passage, worst)
+            proposals += self._further(passage, [x for x in proposals if x.passage is passage and x.gain is not None])
         return self._compared(proposals)
+
+    def _further(self, passage: Passage, singles: list[_Proposal]) -> Iterator[_Proposal]:
+        """A character may look wrong because its neighbour is wrong too, or because one is missing beside it."""
+        yield from self._doubled(passage)
+        characters = [unit for unit in passage.units if is_han(passage.text[unit.start])]
+        touching = [(first, second) for first, second in pairwise(characters) if first.end == second.start]
+        margins = {single.start: self._margin(single) for single in singles}
+        pairs = [pair for pair in touching if all(margins.get(unit.start, -math.inf) > -_SURE for unit in pair)]
+        sure = [start for start, margin in margins.items() if margin > _SURE]
+        odd = [x for x in characters if x.log_prob < _SURPRISING and all(abs(x.start - at) > 1 for at in sure)]
+        if worst := min(odd, key=lambda unit: unit.log_prob, default=None):
+            own = [pair for pair in touching if worst in pair]
+            pairs += sorted(own, key=lambda pair: pair[0].suspicion + pair[1].suspicion)[-1:]
+            yield from self._missing(passage, [second for _, second in own])
+        for pair in dict.fromkeys(pairs) if self.model.objective.sees_right else ():
+            yield self._pair(passage, *pair)
 
     def _glance(self, block: list[Passage]) -> None:
         """A masked model doubts a wrong token even when it sees it. Any other model reads from left to right."""
@@ -128,9 +144,10 @@ class Corrector:
                     log_probs_UV = model.log_probs(states_TD[[x.tokens.start for x in passage.units]]).cpu().numpy()
                     for unit, log_probs_V in zip(passage.units, log_probs_UV, strict=True):
                         if len(unit.tokens) == 1:
-                            unit.suspicion = (log_probs_V - unit.costs_V).max() - log_probs_V[
-                                passage.ids[unit.tokens.start]
-                            ]
+                            odds_V = log_probs_V - log_probs_V[passage.ids[unit.tokens.start]]
+                            # Whatever the model would rather see there may point to a missing character.
+                            other = np.partition(odds_V, -2)[-2] if odds_V.max() == 0 else odds_V.max()
+                            unit.suspicion = max((odds_V - unit.costs_V).max(), other - _ANY_DOUBT)
 
     def _distributions(self, requests: list[ScoringRequest]) -> Iterator[tuple[int, np.ndarray]]:
         for index, _, log_probs_1V in score_requests(self.model, enumerate(requests), lambda log_probs, _: log_probs):
@@ -139,8 +156,9 @@ class Corrector:
     def _replacements(self, suspects: list[tuple[Passage, Unit]]) -> Iterator[_Proposal]:
         for index, log_probs_V in self._distributions([passage.gap(self.model, x.tokens) for passage, x in suspects]):
             passage, unit = suspects[index]
-            best = int((log_probs_V - unit.costs_V).argmax())
-            proposal = _Proposal(passage, unit.start, unit.end, unit.tokens, (best,), float(unit.costs_V[best]))
+            costs_V = unit.costs_V - _DOUBT * log_probs_V
+            best = int((log_probs_V - costs_V).argmax())
+            proposal = _Proposal(passage, unit.start, unit.end, unit.tokens, (best,), float(costs_V[best]))
             if len(unit.tokens) == 1:
                 unit.log_prob = float(log_probs_V[passage.ids[unit.tokens.start]])
             if len(unit.tokens) == 1 and self.model.objective.sees_right:
@@ -150,30 +168,22 @@ class Corrector:
                 yield proposal
 
     def _doubled(self, passage: Passage) -> Iterator[_Proposal]:
-        for first, second in zip(passage.units, passage.units[1:], strict=False):
+        for first, second in pairwise(passage.units):
             is_twice = passage.text[first.start : first.end].lower() == passage.text[second.start : second.end].lower()
             if is_twice and first.tokens.stop == second.tokens.start:
                 yield _Proposal(passage, first.end, second.end, second.tokens, (), COSTS["doubled"])
 
-    def _beside(self, passage: Passage, unit: Unit) -> Iterator[_Proposal]:
-        """A character may look wrong because its neighbour is wrong too, or because one is missing beside it."""
-        touching = [x for x in passage.units if unit.start == x.end or unit.end == x.start]
-        neighbours = [other for other in touching if is_han(passage.text[other.start])]
-        if neighbours and self.model.objective.sees_right:
-            other = max(neighbours, key=lambda other: other.suspicion)
-            yield from self._pair(passage, *sorted([unit, other], key=lambda unit: unit.start))
-        places = [(unit.start, unit.tokens.start), (unit.end, unit.tokens.stop)]
-        places = [place for place in places if any(place[0] in (x.start, x.end) for x in touching)]
+    def _missing(self, passage: Passage, followers: list[Unit]) -> Iterator[_Proposal]:
+        """A character before each of these."""
         is_character_V = self.model.tokenizer.where(r"^\p{Han}$")
-        for index, log_probs_V in self._distributions([passage.gap(self.model, range(at, at)) for _, at in places]):
-            best, (start, at) = (
-                int(np.where(is_character_V, log_probs_V[: len(is_character_V)], -np.inf).argmax()),
-                places[index],
-            )
-            if log_probs_V[best] > math.log(0.5):
-                yield _Proposal(passage, start, start, range(at, at), (best,), COSTS["missing"])
+        places = [range(unit.tokens.start, unit.tokens.start) for unit in followers]
+        for index, log_probs_V in self._distributions([passage.gap(self.model, place) for place in places]):
+            best = int(np.where(is_character_V, log_probs_V[: len(is_character_V)], -np.inf).argmax())
+            if log_probs_V[best] > math.log(0.3):
+                start = followers[index].start
+                yield _Proposal(passage, start, start, places[index], (best,), COSTS["missing"])
 
-    def _pair(self, passage: Passage, first: Unit, second: Unit, width: int = 4) -> Iterator[_Proposal]:
+    def _pair(self, passage: Passage, first: Unit, second: Unit, width: int = 4) -> _Proposal:
         """Both are hidden, and the second is predicted given each likely first."""
         model, hidden = self.model, [first.tokens.start, second.tokens.start]
         known, typed = [index for index in range(len(passage.ids)) if index not in hidden], passage.ids[hidden].tolist()
@@ -184,22 +194,24 @@ class Corrector:
             decoder.select(model.send(torch.zeros(len(tokens), dtype=torch.long)))
             decoder.advance(model.send(torch.tensor(tokens)))
             joint_BV = firsts_V[tokens, None] + model.log_probs(decoder.states_BD).cpu().numpy()
-        costs_BV = first.costs_V[tokens, None] + second.costs_V
+        costs_BV = first.costs_V[tokens, None] + second.costs_V - _DOUBT * joint_BV
         row, token = map(int, np.unravel_index((joint_BV - costs_BV).argmax(), costs_BV.shape))
         gain, cost = float(joint_BV[row, token] - joint_BV[0, typed[1]]), float(costs_BV[row, token])
-        yield _Proposal(
+        return _Proposal(
             passage, first.start, second.end, range(hidden[0], hidden[1] + 1), (tokens[row], token), cost, gain
         )
 
     def _compared(self, proposals: list[_Proposal]) -> list[_Proposal]:
-        """Texts of different lengths share no context, so each is scored whole, from the edit on."""
+        """Texts of different lengths are compared by the joint probability of the edit and the tokens around it."""
 
         def request(proposal: _Proposal, new: Sequence[int]) -> ScoringRequest:
-            passage, start = proposal.passage, proposal.tokens.start
-            ids, n_closing = passage.replaced(proposal.tokens, new), len(passage.ids) - passage.body.stop
-            stop = min(len(ids) - n_closing, start + len(new) + _TOKENS_COMPARED)
-            closing = [] if self.model.objective.autoregressive else ids[len(ids) - n_closing :].tolist()
-            return ScoringRequest(np.array([*ids[:stop], *closing]), np.arange(start, stop), n_shared=start)
+            passage, start, body = proposal.passage, proposal.tokens.start, proposal.passage.body
+            ids = passage.replaced(proposal.tokens, new)
+            end, last = start + len(new), len(ids) - (len(passage.ids) - body.stop)
+            if self.model.objective.sees_right:
+                return ScoringRequest(ids, np.arange(max(body.start, start - _AROUND), min(last, end + _AROUND)))
+            stop = min(last, end + _AFTER)
+            return ScoringRequest(ids[:stop], np.arange(start, stop), n_shared=start)
 
         open_ones = [x for x in proposals if x.gain is None and math.isfinite(x.cost)]
         requests = [request(x, new) for x in open_ones for new in (x.new, x.passage.ids[x.tokens].tolist())]

@@ -9,11 +9,13 @@ from pathlib import Path
 from rapidfuzz.distance import OSA
 
 _TABLE = Path(__file__).with_name("han.tsv")
+_PRONOUNS = ("他她它牠祂", "你妳")  # only the writer knows which is meant
+_NEAR = {"(?<=[zcs])h": "", "^[nr]": "l", "^f": "h", "ng$": "n", "v": "u"}  # many speakers hear no difference
+_LIKE_INITIALS = {"^[zcsjqx]": "z", "^[bph]": "b", "^[dt]": "d", "^[gk]": "g"}
 
 
-def _blurred(syllable: str) -> str:
-    """Without the differences that many speakers do not hear: z/zh, c/ch, s/sh, n/l/r, f/h, -n/-ng and u/ü."""
-    for pattern, merged in (("(?<=[zcs])h", ""), ("^[nr]", "l"), ("^f", "h"), ("ng$", "n"), ("v", "u")):
+def _merged(syllable: str, merges: dict[str, str]) -> str:
+    for pattern, merged in merges.items():
         syllable = re.sub(pattern, merged, syllable)
     return syllable
 
@@ -26,24 +28,31 @@ class HanTable:
         for character in self.rows:
             for key in self._keys(character):
                 self._sharing[key].append(character)
+        self._syllables = [value for kind, value in self._sharing if kind == "near sound"]
 
     def _keys(self, character: str) -> list[tuple[str, str]]:
+        """Two characters that share a key may be mixed up. The likeliest kinds come last."""
         row = self.rows[character]
         syllables, strokes = row["pinyin"].split(), row["cangjie"]
-        keys = [("phonetic", series) for series in row["phonetic"].split()]
+        near = [_merged(syllable, _NEAR) for syllable in syllables]
+        keys = [("like initial", _merged(syllable, _LIKE_INITIALS)) for syllable in near]
+        keys += [("phonetic", series) for series in row["phonetic"].split()]
         keys += [("corners", row["corners"])] if row["corners"] else []
         keys += [("part", strokes[1:])] if len(strokes) > 2 else []  # all but the radical
-        keys += [("near sound", near) for near in dict.fromkeys(map(_blurred, syllables))]
-        return keys + [("same sound", syllable) for syllable in syllables]
+        keys += [("near sound", syllable) for syllable in near] + [("same sound", syllable) for syllable in syllables]
+        return keys + [("pronoun", alike) for alike in _PRONOUNS if character in alike]
 
     def confusions(self, typed: str) -> dict[str, str]:
         """The characters that may have been meant, each with its likeliest kind of mistake."""
-        found = {}
-        for kind, value in self._keys(typed) if typed in self.rows else ():
+        keys = self._keys(typed) if typed in self.rows else []
+        own = [value for kind, value in keys if kind == "near sound"]
+        slips = [other for other in self._syllables if any(OSA.distance(other, x) == 1 for x in own)]
+        found = {other: "pinyin letter" for slip in slips for other in self._sharing["near sound", slip]}
+        for kind, value in keys:
             for other in self._sharing[kind, value]:
                 # The four corners are coarse, so the Cangjie codes must be alike too.
                 if kind != "corners" or OSA.distance(self.rows[typed]["cangjie"], self.rows[other]["cangjie"]) <= 1:
-                    found[other] = kind if kind.endswith("sound") else "shape"
+                    found[other] = "shape" if kind in ("phonetic", "corners", "part") else kind
         return found
 
 

@@ -20,7 +20,7 @@ _WORD = regex.compile(rf"(?<![@/\\_#&]|{WORD_CHARACTER}['’.]?)\p{{Lu}}?\p{{Ll}
 _SENTENCE_END = regex.compile(r"[.!?。！？；\n]")
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
     """A word, or a token of Chinese characters."""
 
@@ -65,8 +65,8 @@ def passages(model: Model, text: str, confusions: Confusions, protected: Sequenc
         start, end = offsets[first][0], offsets[last - 1][1]
         spans = [(left - start, right - start) for left, right in offsets[first:last]]
         own, body = np.array(before + ids[first:last] + after), range(len(before), len(before) + last - first)
-        units = _units(model, text[start:end], own, body, spans, confusions)
-        units = [unit for unit in units if not is_protected[start + unit.start : start + unit.end].any()]
+        found = _units(model, text[start:end], own, body, spans, confusions)
+        units = [unit for unit in found if not is_protected[start + unit.start : start + unit.end].any()]
         yield Passage(start, text[start:end], own, body, sorted(units, key=lambda unit: unit.start))
         first = last
 
@@ -82,8 +82,12 @@ def _units(
     for word in _WORD.finditer(text):
         first, last = bisect_right(ends, word.start()), bisect_left(starts, word.end())
         if first < last and text[starts[first] : ends[last - 1]].strip() == word[0]:
+            # Before a rare word the space may be a token of its own, which the right word would include.
+            if first and not tokenizer.spacing.spaced[ids[body[first]]] and tokenizer.spaces == "pieces":
+                first -= tokenizer.surfaces[ids[body[first - 1]]] == " "
             spaced = tokenizer.spaces == "dropped" or bool(tokenizer.spacing.spaced[ids[body[first]]])
             costs_V = confusions.of_word(word[0], spaced)
-            if word[0][0].isupper() and not _SENTENCE_END.match(text[: word.start()].rstrip(" \"“'‘(")[-1:] or "."):
+            opens_sentence = _SENTENCE_END.match(text[: word.start()].rstrip(" \"“'‘(")[-1:] or ".")
+            if word[0][0].isupper() and (last - first > 1 or not opens_sentence):
                 costs_V = costs_V + COSTS["name"]
             yield Unit(*word.span(), body[first:last], costs_V)
