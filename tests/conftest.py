@@ -42,11 +42,11 @@ def run(tmp_path_factory, corpus):
     return folder
 
 
-@pytest.fixture(scope="module")
-def compiled_kernels():
-    """Whatever the processor's default is."""
+@pytest.fixture(scope="module", params=["1", "avx2"] if torch.backends.cpu.get_cpu_capability() == "AVX512" else ["1"])
+def compiled_kernels(request):
+    """Each build that this processor can run, whatever its default is."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PERMLM_NATIVE", "1")
+        patch.setenv("PERMLM_NATIVE", request.param)
         patch.setattr(library, "LIBRARY", library.load())
         if library.LIBRARY is None:
             pytest.skip("the compiled kernels were not built, or this processor has no AVX2")

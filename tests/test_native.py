@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,18 +37,27 @@ def test_installation_builds_the_kernels_where_it_can():
         "gcc" in compiler and shutil.which(compiler)
     ):
         pytest.skip("needs GCC on x86-64 Linux")
-    assert find_spec("permlm.kernels.cpu.native._kernels"), "`pip install -v` shows why they did not compile"
+    for name in ("_kernels", "_kernels_avx512"):
+        assert find_spec(f"permlm.kernels.cpu.native.{name}"), "`pip install -v` shows why they did not compile"
 
 
-@NATIVE
 @pytest.mark.parametrize(
-    ("wish", "capability", "used"),
-    [("", "AVX2", True), ("0", "AVX2", False), ("", "AVX512", False), ("1", "AVX512", True), ("1", "DEFAULT", False)],
+    ("wish", "capability", "has_vnni", "used"),
+    [
+        ("", "AVX2", False, "_kernels"),
+        ("0", "AVX2", False, None),
+        ("", "AVX512", True, "_kernels_avx512"),
+        ("avx2", "AVX512", True, "_kernels"),
+        ("", "AVX512", False, None),
+        ("1", "AVX512", False, "_kernels"),
+        ("1", "DEFAULT", False, None),
+    ],
 )
-def test_the_kernels_load_only_on_a_processor_that_they_suit(monkeypatch, wish, capability, used):
+def test_the_widest_kernels_that_suit_the_processor_are_chosen(monkeypatch, wish, capability, has_vnni, used):
     monkeypatch.setenv("PERMLM_NATIVE", wish)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert (library.load() is not None) == used
+    monkeypatch.setattr(library, "_open", lambda name: SimpleNamespace(name=name, has_avx512=lambda: has_vnni))
+    assert getattr(library.load(), "name", None) == used
 
 
 @NATIVE
@@ -91,7 +101,7 @@ def test_linear_refuses_shapes_that_do_not_fit():
 
 
 @NATIVE
-@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 21), (20, 21), (130, 21), (130, 1024)])
 def test_activations_match_pytorch_from_tiny_to_huge_and_keep_nan(name, rows, width):
     sizes = torch.linspace(1, 0.5, rows)[:, None]
@@ -125,18 +135,19 @@ def random_index(rows, length, ranks, positions, with_segments):
 @NATIVE
 @settings(max_examples=250)
 @given(
-    n_queries=st.integers(1, 50) | st.integers(125, 150),
+    n_queries=st.integers(1, 4) | st.integers(1, 50) | st.integers(125, 150),
     n_keys=st.integers(1, 70),
     width=st.sampled_from([1, 4, 7, 18, 64]),
     max_distance=st.sampled_from([None, 0, 3, 20, 200]),
     ranks=st.sampled_from(["equal", "rising", "random"]),
     positions=st.sampled_from(["in a row", "reversed", "random"]),
     with_segments=st.booleans(),
+    window=st.sampled_from([None, None, 0, 9]),
     seed=SEED,
     threads=THREADS,
 )
 def test_attention_matches_the_plain_one_with_gradients(
-    n_queries, n_keys, width, max_distance, ranks, positions, with_segments, seed, threads
+    n_queries, n_keys, width, max_distance, ranks, positions, with_segments, window, seed, threads
 ):
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
@@ -144,6 +155,7 @@ def test_attention_matches_the_plain_one_with_gradients(
     network = random_network(seed=seed, head_width=width, positions=scheme)
     queries, keys = (random_index(2, n, ranks, positions, with_segments) for n in (n_queries, n_keys))
     layout = AttentionLayout(queries.strictly_earlier() if seed % 2 else queries, keys, max_distance or 0, n_queries)
+    layout = replace(layout, window=window)
     distance_key = None if max_distance is None else torch.randn(3, 2 * max_distance + 5, width)[:, 2:-2]
     seen = [torch.randn(2, n_keys, 3, width).transpose(1, 2), torch.randn(2, 3, width, n_keys).mT, distance_key]
     x, results = torch.randn(2, n_queries, 16), []
@@ -215,13 +227,11 @@ def test_attention_is_precise_takes_huge_scores_and_keeps_nan():
 @pytest.mark.parametrize("mean", [0, 30])
 def test_norm_matches_pytorch(shape, mean):
     torch.manual_seed(0)
-    x, update, (weight, bias) = (
-        torch.randn(shape) + mean,
-        torch.randn(shape[::-1]).permute(2, 1, 0),
-        torch.randn(2, shape[2]),
-    )
-    exact = F.layer_norm(x.double() + update, shape[2:], weight.double(), bias.double(), 0.01)
-    close(native.norm_of_sum(x, update, weight, bias, 0.01), exact, 6e-6 + 2e-7 * mean)
+    x, update = torch.randn(shape) + mean, torch.randn(shape[::-1]).permute(2, 1, 0)
+    for norm in (nn.LayerNorm(shape[2], 0.01), nn.LayerNorm(shape[2], bias=False), nn.RMSNorm(shape[2], 0.01)):
+        for weight in norm.parameters():
+            weight.data.normal_()
+        close(native.norm_of_sum(x, update, norm), norm.double()(x.double() + update), 6e-6 + 2e-7 * mean)
 
 
 @NATIVE

@@ -134,8 +134,8 @@ class Options:
 class LoadOptions(Options):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
-    precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] | None = None
-    """Of the arithmetic; weights stay float32. Default: fp32."""
+    precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "int8"] | None = None
+    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and cannot train. Default: fp32."""
     revision: str | None = None
     """Branch, tag or commit of a Hugging Face model."""
 
@@ -225,6 +225,7 @@ class TrainingOptions(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        SettingsError.require(self.precision != "int8", "--precision int8 cannot train; use fp32, bf16 or fp16")
         lengths = [flag(name) for name in DURATIONS if getattr(self, name) is not None]
         SettingsError.require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
 

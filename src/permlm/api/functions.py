@@ -25,7 +25,7 @@ def load(
         model: "english" or "chinese", a permlm or transformers folder, a Hugging Face name, or the authors'
             TensorFlow folder or zip.
         device: "cpu", "cuda", "cuda:N" or "mps". "auto" takes the best there is.
-        precision: Of the arithmetic: "fp32", "bf16" or "fp16". The weights stay float32.
+        precision: Of the arithmetic: "fp32", "bf16", "fp16" or "int8". The weights stay float32.
         revision: A branch, tag or commit of a Hugging Face model.
 
     Example:

@@ -21,7 +21,7 @@ KERNELS: dict[type[nn.Module], dict[str, Kernel]] = {
     AdaptedLinear: {"forward": linear.adapted},
     nn.Dropout: {"forward": dropout.forward},
     Attention: {"attend": attention.attend},
-    Layer: {"activations": linear.activations, "add_and_norm": linear.add_and_norm},
+    Layer: {"forward": linear.layer, "feed_forward": linear.feed_forward, "add_and_norm": linear.add_and_norm},
     Network: {"distance_keys": distance_keys.distance_keys},
     VocabularyHead: {"forward": vocabulary.forward, "loss": vocabulary.loss},
     SpanHead: {"given_start": linear.given_start},

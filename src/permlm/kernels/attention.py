@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.tiled import attend_tiled
 from permlm.kernels.cuda.fused import attend_fused
-from permlm.kernels.operands import once_per_layout, terms_of
+from permlm.kernels.operands import once_per_layout, operands_of, terms_of
 from permlm.kernels.overrides import is_untouched
 from permlm.model.attention import Attention
 from permlm.model.cache import KeyValues
@@ -24,10 +24,10 @@ def attend(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attenti
 
 
 def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
-    operands = _operands(self, query_BNQH, seen)
-    if not native.can_attend(operands, layout) or self.right_gate is not None or _is_windowed(layout):
+    operands = [query_BNQH, *operands_of(self, seen)]
+    if not native.can_attend(operands, layout) or self.right_gate is not None:
         return tiled(self, query_BNQH, seen, layout)
-    return _finished(native.attend(operands, layout, _rate(self)), layout)
+    return native.attend(operands, layout, _rate(self)), None
 
 
 def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
@@ -43,13 +43,6 @@ def fused(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attentio
 
 def _rate(attention: Attention) -> float:
     return attention.dropout.p if attention.dropout.training else 0.0
-
-
-def _operands(attention: Attention, query_BNQH: Tensor, seen: KeyValues) -> list[Tensor]:
-    if seen.distance_key is None:
-        return [query_BNQH, seen.key, seen.value]
-    learned = attention.biases.content, attention.biases.position, attention.biases.segment, attention.segment_keys
-    return [query_BNQH, seen.key, seen.value, seen.distance_key, *learned]
 
 
 def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:

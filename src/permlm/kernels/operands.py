@@ -45,6 +45,14 @@ def terms_of(attention: Attention, query_BNQH: Tensor, seen: KeyValues, layout: 
     return terms._replace(segment_score=(asking(biases.segment) @ difference_NH1)[..., 0])
 
 
+def operands_of(attention: Attention, seen: KeyValues) -> list[Tensor]:
+    """Keys and values; with relative positions also R W_r, u, v, s and the segment keys."""
+    if seen.distance_key is None:
+        return [seen.key, seen.value]
+    learned = attention.biases.content, attention.biases.position, attention.biases.segment, attention.segment_keys
+    return [seen.key, seen.value, seen.distance_key, *learned]
+
+
 def new_heads(like_BNTH: Tensor) -> Tensor:
     """Laid out as the projections read and write it."""
     rows, heads, n_tokens, width = like_BNTH.shape

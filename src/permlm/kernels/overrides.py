@@ -47,3 +47,9 @@ def is_untouched(module: nn.Module, kind: type[nn.Module]) -> bool:
         and not (module._backward_hooks or module._backward_pre_hooks)
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
     )
+
+
+def activation_name(activation: nn.Module) -> str | None:
+    if is_untouched(activation, nn.GELU):
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    return "relu" if is_untouched(activation, nn.ReLU) else "silu" if is_untouched(activation, nn.SiLU) else None

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from permlm.kernels import apply_kernels, remove_kernels
 from permlm.kernels.attention import fused
-from permlm.kernels.overrides import restore
 from permlm.model.layer import Layer
 from permlm.model.network import Network
 
@@ -27,7 +26,6 @@ def wrapped_layers(network: Network, *, compile: bool, recompute: bool) -> Itera
         yield
     finally:
         for layer in layers:
-            restore(layer, "forward")
             apply_kernels(layer)
 
 

@@ -44,14 +44,18 @@ class LayerCache(KeyValues):
             self.append_keys(past.key, past.value)
 
     def append_keys(self, key_BNTH: Tensor, value_BNTH: Tensor) -> KeyValues:
-        rows, heads, n_new, width = key_BNTH.shape
-        start, stop = self.length, self.length + n_new
-        if stop > self.capacity:
+        start, seen = self.length, self.grow(key_BNTH, *key_BNTH.shape)
+        seen.key[:, :, start:], seen.value[:, :, start:] = key_BNTH, value_BNTH
+        return seen
+
+    def grow(self, like: Tensor, rows: int, heads: int, n_new: int, width: int) -> KeyValues:
+        """All keys and values, with room at their end for `n_new` more."""
+        if (stop := self.length + n_new) > self.capacity:
             raise IndexError(f"the cache holds {self.capacity} tokens, and was given {stop}")
         if self.key is None:  # the first keys say which precision the buffers need
-            self.key, self.value = (x.new_empty(rows, heads, self.capacity, width) for x in (key_BNTH, value_BNTH))
-        self.key[:, :, start:stop], self.value[:, :, start:stop], self.length = key_BNTH, value_BNTH, stop
-        return KeyValues(self.distance_key, self.key[:, :, :stop], self.value[:, :, :stop])
+            self.key, self.value = (like.new_empty(rows, heads, self.capacity, width) for _ in range(2))
+        self.length = stop
+        return KeyValues(self.distance_key, self.key.narrow(2, 0, stop), self.value.narrow(2, 0, stop))
 
     def select(self, rows_B: Tensor) -> None:
         if self.key is not None:

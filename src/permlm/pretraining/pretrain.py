@@ -90,7 +90,7 @@ def _set_up(
     unigram = data.unigram(config.vocab_size)
     model = earlier or new_model(config, data.tokenizer)
     if not earlier and options.recipe != "paper" and not run.started:
-        warm_start(model.network, data, small and small.vector_length)
+        warm_start(model.network, data, small.vector_length if small else None)
     if options.lora:
         adapt(model, start, options.lora)
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))

@@ -1,15 +1,18 @@
 """A model, whatever format it came from: a network, its tokenizer and head, and what is known of its training."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from permlm.console import say
 from permlm.errors import FormatError
 from permlm.kernels import apply_kernels
+from permlm.kernels.cpu import native
+from permlm.kernels.precision import answering_in
 from permlm.model.batch import Batch
 from permlm.model.decoding import Decoder, DecodeState
 from permlm.model.heads import TaskHead
@@ -21,7 +24,8 @@ from permlm.text.tokenizer import Tokenizer
 
 Movable = TypeVar("Movable", bound=Any)
 
-_HALVES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
+_DTYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
+_DTYPES |= {"int8": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Model:
     dtype: torch.dtype = torch.float32  # of the arithmetic
     base: Base | None = None  # while adapters are trained over weights that have a name
     embedding: Embedding | None = None
+    in_training: bool = False  # its weights change between evaluations, so no rounded copy of them is kept
 
     def modules(self) -> nn.ModuleDict:
         return nn.ModuleDict({"network": self.network} | ({} if self.head is None else {"task": self.head}))
@@ -107,7 +112,9 @@ class Model:
     def place(self, device: torch.device, precision: str | None = None) -> Self:
         """Make it ready to run: on its device, in its precision, with the fast kernels."""
         apply_kernels(self.modules().to(device))
-        self.dtype = _HALVES.get(precision or "", torch.float32)
+        self.dtype = _DTYPES.get(precision or "", torch.float32)
+        if self.dtype == torch.int8 and not (device.type == "cpu" and native.is_built()):
+            say("int8 is faster only with permlm's compiled CPU kernels. Here it rounds as they do, in float32")
         if device.type == "cpu":
             keep_freed_memory(FOR_INFERENCE)
         return self
@@ -135,7 +142,8 @@ class Model:
         return self.send(ordinary_V)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.network.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        is_half = self.dtype in (torch.bfloat16, torch.float16)
+        return torch.autocast(self.network.device.type, self.dtype if is_half else None, enabled=is_half)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -143,8 +151,11 @@ class Model:
         training = [module for module in self.modules().modules() if module.training] if self._may_train else []
         for module in training:
             module.training = False
+        # The compiled kernels read bf16 weights themselves, and keep the states in float32.
+        is_native = self.dtype != torch.float16 and native.is_built() and self.network.device.type == "cpu"
+        autocast = nullcontext() if is_native and not self.in_training else self.autocast()
         try:
-            with torch.inference_mode(), self.autocast():
+            with torch.inference_mode(), answering_in(torch.float32 if self.in_training else self.dtype), autocast:
                 yield
         finally:
             for module in training:

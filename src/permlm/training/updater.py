@@ -36,6 +36,7 @@ class Updater:
         self.job, self.plan, self.world = job, plan, world
         network = job.model.network
         self.device, self.rows = network.device, world.share(plan.batch_size)
+        job.model.in_training = True
         if job.model.base is not None:
             job.model.cast_frozen_layers()
         self.optimizer = Optimizer(job.model, plan)
@@ -120,6 +121,7 @@ class Updater:
             self.memory = Memory(states.to(self.device, copy=True), real.to(self.device, copy=True))
 
     def close(self) -> None:
+        self.job.model.in_training = False
         if self.device.type == "cpu":
             keep_freed_memory(FOR_INFERENCE)
         if self.prefetcher:

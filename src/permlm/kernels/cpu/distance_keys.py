@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from permlm.kernels.overrides import is_untouched
+from permlm.kernels.precision import answering_in
 from permlm.model.network import Network
 
 _LONGEST_KEPT = 1024  # a distance; at `base` size its keys take 75 MB
@@ -21,7 +22,8 @@ def distance_keys(self: Network, max_distance: int) -> list[Tensor]:
     longer, kept = 1 << max_distance.bit_length(), _KEPT.setdefault(self, {})
     kept_sums, keys = kept.get(longer, (None, []))
     if kept_sums is None or kept_sums.dtype != sums.dtype or not torch.equal(kept_sums, sums):
-        keys = Network.distance_keys(self, longer)
+        with answering_in(None):  # they serve every precision
+            keys = Network.distance_keys(self, longer)
         kept[longer] = sums, keys
     return [key_NRH[:, longer - max_distance : longer + max_distance + 1] for key_NRH in keys]
 

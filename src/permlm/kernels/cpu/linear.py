@@ -9,15 +9,43 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
+from permlm.kernels.precision import forget_copies, in_use, rounded_once
+from permlm.kernels.quantisation import INPUT_LEVELS, rounded, rounded_weight
 from permlm.model.adapters import AdaptedLinear
+from permlm.model.cache import KeyValues
 from permlm.model.heads import SpanHead
 from permlm.model.layer import Layer
+from permlm.model.layout import AttentionLayout
 
 FEW_ROWS = 256
+_MOST_WIDENED = 16  # rows
+_HALVES = {torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
+Result = tuple[Tensor, Tensor | None]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return native.linear(x, weight, bias) if native.can_take(x, weight, bias) else _few_rows(x, weight, bias)
+    dtype = in_use()
+    if dtype is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        forget_copies(weight)
+    if native.can_take(x, weight, bias) and not _has_faster_halves(x):
+        return native.linear(x, weight, bias)
+    if dtype == torch.int8:
+        return _few_rows(rounded(x, INPUT_LEVELS), rounded_once(weight, rounded_weight), bias)
+    if dtype not in _HALVES:
+        return _few_rows(x, weight, bias)
+    bias = None if bias is None else rounded_once(bias, _HALVES[dtype])
+    result = F.linear(x.to(dtype), rounded_once(weight, _HALVES[dtype]), bias)
+    return result if torch.is_autocast_enabled(x.device.type) else result.float()
+
+
+def _has_faster_halves(x: Tensor) -> bool:
+    """A processor with instructions for bf16 multiplies twice as fast in it, which pays once there are enough rows."""
+    return in_use() == torch.bfloat16 and x.shape[:-1].numel() > _MOST_WIDENED and native.has_bf16()
+
+
+def layer(self: Layer, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout) -> Result:
+    out_BQD = None if _has_faster_halves(x_BQD) else native.whole_layer(self, x_BQD, content_BTD, past, layout)
+    return Layer.forward(self, x_BQD, content_BTD, past, layout) if out_BQD is None else (out_BQD, None)
 
 
 def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,34 +78,17 @@ def adapted(self: AdaptedLinear, input: Tensor) -> Tensor:
     return result.view(*input.shape[:-1], -1)
 
 
-def activations(self: Layer, x_BQD: Tensor) -> Tensor:
-    """The activation is applied while each part of the product is still in the cache."""
-    expand = self.expand
-    if (
-        self.gate is None
-        and native.can_take(x_BQD)
-        and is_untouched(expand, nn.Linear)
-        and (name := _name_of(self.activation))
-        and native.can_take(expand.weight, expand.bias)
-    ):
-        return native.linear(x_BQD, expand.weight, expand.bias, name)
-    return Layer.activations(self, x_BQD)
-
-
-def _name_of(activation: nn.Module) -> str | None:
-    if is_untouched(activation, nn.GELU):
-        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
-    return "relu" if is_untouched(activation, nn.ReLU) else None
+def feed_forward(self: Layer, x_BQD: Tensor) -> Tensor:
+    """In bf16, the wide activations need not go back to float32 between the two products."""
+    if not (native.can_take(x_BQD) and _has_faster_halves(x_BQD)):
+        return Layer.feed_forward(self, x_BQD)
+    with torch.autocast("cpu", torch.bfloat16):
+        return Layer.feed_forward(self, x_BQD.bfloat16()).float()
 
 
 def add_and_norm(self: Layer, x_BQD: Tensor, update_BQD: Tensor, norm: Any) -> Tensor:
-    if (
-        native.can_take(x_BQD, update_BQD)
-        and is_untouched(norm, nn.LayerNorm)
-        and norm.bias is not None
-        and native.can_take(norm.weight, norm.bias)
-    ):
-        return native.norm_of_sum(x_BQD, update_BQD, norm.weight, norm.bias, norm.eps)
+    if native.can_take(x_BQD, update_BQD) and is_untouched(norm, nn.LayerNorm) and native.can_take(*norm.parameters()):
+        return native.norm_of_sum(x_BQD, update_BQD, norm)
     return Layer.add_and_norm(self, x_BQD, update_BQD, norm)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu.linear import linear
 from permlm.kernels.overrides import is_untouched
+from permlm.kernels.precision import forget_copies
 from permlm.model.vocabulary import VocabularyHead
 
 CHUNK_LOGITS = 2**21
@@ -25,7 +26,7 @@ def loss(
     is_ours = is_untouched(self, VocabularyHead) and (self.output is None or is_untouched(self.output, nn.Linear))
     if not trains_on_cpu or not is_ours:
         return VocabularyHead.loss(self, states_BPD, embedding_VD, labels_BP, counted_BP)
-    weight_VD = embedding_VD if self.output is None else self.output.weight
+    forget_copies(weight_VD := embedding_VD if self.output is None else self.output.weight)
     bias_V = weight_VD.new_zeros(len(weight_VD)) if self.bias is None else self.bias
     return _ChunkedLoss.apply(self.features(states_BPD[counted_BP]), weight_VD, bias_V, labels_BP[counted_BP])
 

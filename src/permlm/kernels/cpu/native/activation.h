@@ -1,15 +1,15 @@
-// The activations of `dense.py`.
+// The activations of `layers.py`.
 
 #pragma once
 
 #include "vectors.h"
 
-enum { NONE, RELU, GELU, GELU_TANH };
+enum { NONE, RELU, GELU, GELU_TANH, SILU };
 
 // Each is x F(x) for a symmetric distribution F, which is max(x, 0) − |x| F(−|x|). This gives F(−a).
 INLINE Floats tail(int kind, Floats a) {
-    if (kind == GELU_TANH) {
-        Floats odds = exponential(a * (a * a * 0.044715f + 1) * (float)(-2 * M_2_SQRTPI * M_SQRT1_2));
+    if (kind != GELU) {
+        Floats odds = exponential(kind == SILU ? -a : a * (a * a * 0.044715f + 1) * (float)(-2 * M_2_SQRTPI * M_SQRT1_2));
         return odds / (1 + odds);
     }
     // erfc(a / √2) / 2, to within 1e-7: Abramowitz and Stegun, formula 7.1.26.

@@ -12,54 +12,71 @@ from permlm.kernels.operands import new_heads, once_per_layout
 from permlm.model.layout import AttentionLayout
 
 
-class _Indices(NamedTuple):
+class Indices(NamedTuple):
     columns: list[Tensor | None]  # the ranks, positions and segments of the queries, then of the keys
     max_distance: int
+    window: int
     is_plain: bool
 
 
 @once_per_layout
-def _indices(layout: AttentionLayout) -> _Indices:
+def indices_of(layout: AttentionLayout) -> Indices:
     """They are copies, so that a backward pass still finds them if the caller has refilled the batch."""
     columns = [
         None if x is None else x.clone(memory_format=torch.contiguous_format)
         for index in (layout.queries, layout.keys)
         for x in (index.ranks, index.positions, index.segments)
     ]
-    return _Indices(columns, layout.max_distance, all(is_plain(x, torch.int64) for x in columns))
+    window = -1 if layout.window is None else layout.window
+    return Indices(columns, layout.max_distance, window, all(is_plain(x, torch.int64) for x in columns))
 
 
 def can_attend(operands: Sequence[Tensor], layout: AttentionLayout) -> bool:
-    return can_take(*operands, with_gradients=True) and _indices(layout).is_plain
+    return can_take(*operands, with_gradients=True) and indices_of(layout).is_plain
 
 
 def attend(operands: Sequence[Tensor], layout: AttentionLayout, rate: float) -> Tensor:
     """`operands` are queries, keys and values; with relative positions also R W_r, u, v, s and the segment keys."""
     seed = draw_seed() if rate else 0
     if torch.is_grad_enabled():
-        return _Attention.apply(_indices(layout), rate, seed, *operands)
-    return _forward(operands, _indices(layout), rate, seed)
+        return _Attention.apply(indices_of(layout), rate, seed, *operands)
+    return _forward(operands, indices_of(layout), rate, seed)
 
 
-def _describe(operands: Sequence[Tensor], indices: _Indices, rate: float, seed: int) -> Struct:
-    """The struct `Attention` of scores.h."""
-    query_BNQH, key_BNKH, value_BNKH, *relative = operands
-    (rows, heads, n_queries, width), n_keys = query_BNQH.shape, key_BNKH.shape[2]
-    strided = [query_BNQH, *(x.expand(rows, heads, n_keys, width) for x in (key_BNKH, value_BNKH))]
-    learned: list[Tensor | None] = [None] * 5
+def describe(
+    shape: Sequence[int],
+    query_BNQH: Tensor | None,
+    seen: Sequence[Tensor],
+    indices: Indices,
+    rate: float = 0,
+    seed: int = 0,
+) -> Struct:
+    """The struct `Attention` of scores.h. `seen` are the operands after the queries, whose shape is `shape`."""
+    (rows, heads, n_queries, width), (key_BNKH, value_BNKH, *relative) = shape, seen
+    key_heads, n_keys = key_BNKH.shape[1:3]
+    strided = [query_BNQH, *(_as(x, rows, key_heads, n_keys, width) for x in (key_BNKH, value_BNKH)), None]
+    learned: list[Tensor | None] = [None] * 4
     if relative:
         distance_key, *biases, segment_keys = relative
-        strided.append(distance_key.expand(1, heads, 2 * indices.max_distance + 1, width))
+        strided[3] = _as(distance_key, 1, heads, 2 * indices.max_distance + 1, width)
         learned = [*(exactly(bias, heads, width) for bias in biases), exactly(segment_keys, 2, heads, width)]
-    strided = [with_unit_step(x) for x in strided]
-    strides = [stride for x in strided for stride in x.stride()[:3]] + ([] if relative else [0, 0, 0])
+    strided = [None if x is None else with_unit_step(x) for x in strided]
+    strides = [stride for x in strided for stride in ((0, 0, 0) if x is None else x.stride()[:3])]
     lengths = [n_queries] * 3 + [n_keys] * 3
     columns = [exactly(column, rows, length) for column, length in zip(indices.columns, lengths, strict=True)]
-    sizes = [rows, heads, n_queries, n_keys, width, indices.max_distance]
-    return Struct([*strided, *learned, *columns], [*strides, *sizes, seed], [rate])
+    sizes = [rows, heads, n_queries, n_keys, width, indices.max_distance, seed, indices.window, heads // key_heads]
+    return Struct([*strided, *learned, *columns], [*strides, *sizes], [rate])
 
 
-def _forward(operands: Sequence[Tensor], indices: _Indices, rate: float, seed: int) -> Tensor:
+def _as(x: Tensor, *shape: int) -> Tensor:
+    return x if x.shape == shape else x.expand(shape)
+
+
+def _describe(operands: Sequence[Tensor], indices: Indices, rate: float, seed: int) -> Struct:
+    return describe(operands[0].shape, operands[0], operands[1:], indices, rate, seed)
+
+
+def _forward(operands: Sequence[Tensor], indices: Indices, rate: float, seed: int) -> Tensor:
     result_BNQH = new_heads(operands[0])
     call("attend", _describe(operands, indices, rate, seed), Struct([result_BNQH]))
     return result_BNQH
@@ -67,7 +84,7 @@ def _forward(operands: Sequence[Tensor], indices: _Indices, rate: float, seed: i
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, indices: _Indices, rate: float, seed: int, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, indices: Indices, rate: float, seed: int, *operands: Tensor) -> Tensor:
         ctx.setting = indices, rate, seed
         ctx.save_for_backward(*operands)
         return _forward(operands, indices, rate, seed)

@@ -53,19 +53,19 @@ static void ask_back(const Attention *a, const Group *g, const Workshop *w, int 
     add_outer(sums, first, scores, n_keys, w->workspace.panel, width);
     multiply(keys_HK, width, scores, n_keys, w->term, 0);
     for (long h = 0; h < width; h++) {
-        EACH_HALF w->query[h].half[half] += w->term[h].half[half] * scale;
-        EACH_HALF w->biases[term * width + h].half[half] += w->term[h].half[half] * scale;
+        EACH_PART w->query[h].part[part] += w->term[h].part[part] * scale;
+        EACH_PART w->biases[term * width + h].part[part] += w->term[h].part[part] * scale;
     }
 }
 
 static void distances_back(const Attention *a, const Group *g, const Workshop *w) {
     const long *positions = of_keys(a, g, a->keys.positions);
     float *restrict band = memset(w->workspace.band, 0, g->n_distances * sizeof(Line));
-    Ints queries[2], entries[2];
-    EACH_LANE queries[lane / 8][lane % 8] = g->positions[lane];
+    Ints queries[PARTS], entries[PARTS];
+    EACH_LANE queries[lane / WIDTH][lane % WIDTH] = g->positions[lane];
     for (long k = 0; k < g->n_keys; k++) {
-        EACH_HALF entries[half] = band_entries(a, g, queries[half], positions[k], half);
-        EACH_LANE band[entries[lane / 8][lane % 8]] += w->scores[k].lane[lane];
+        EACH_PART entries[part] = band_entries(a, g, queries[part], positions[k], part);
+        EACH_LANE band[entries[lane / WIDTH][lane % WIDTH]] += w->scores[k].lane[lane];
     }
     ask_back(a, g, w, 1, turned(band_of(a, g)), g->n_distances, (Line *)band, w->distance_sums, g->first_distance);
 }
@@ -74,7 +74,7 @@ static void segments_back(const Attention *a, const Group *g, const Workshop *w)
     const long *segments = of_keys(a, g, a->keys.segments);
     Line same_and_other[2] = {0}, run = {0};
     for (long k = 0; k < g->n_keys; k++) {
-        EACH_HALF run.half[half] += w->scores[k].half[half];
+        EACH_PART run.part[part] += w->scores[k].part[part];
         if (k + 1 < g->n_keys && segments[k + 1] == segments[k]) continue;
         EACH_LANE same_and_other[g->segments[lane] != segments[k]].lane[lane] += run.lane[lane];
         run = (Line){0};
@@ -87,8 +87,8 @@ static void group_back(const Attention *a, const Gradients *grads, const Group *
     Line scale = weigh(a, g, &w->workspace), *weights = w->workspace.scores, *kept = w->kept, *scores = w->scores;
     float boost = 1 / (1 - a->rate);
     for (long k = 0; k < n_keys; k++) {
-        EACH_HALF weights[k].half[half] *= scale.half[half];
-        EACH_HALF kept[k].half[half] = weights[k].half[half] * boost;
+        EACH_PART weights[k].part[part] *= scale.part[part];
+        EACH_PART kept[k].part[part] = weights[k].part[part] * boost;
     }
     if (a->rate) drop(a, g, kept);
 
@@ -97,9 +97,9 @@ static void group_back(const Attention *a, const Gradients *grads, const Group *
     add_outer(w->value_sums, g->first_key, kept, n_keys, w->term, width);
     multiply((Matrix){rows_from(w->value, g->first_key).data, width, 1}, n_keys, w->term, width, scores, 0);
     // Through the softmax it is w ⊙ g − w Σ(w ⊙ g), with dropout as part of g.
-    Floats total[2] = {0};
-    for (long k = 0; k < n_keys; k++) EACH_HALF total[half] += scores[k].half[half] *= kept[k].half[half];
-    for (long k = 0; k < n_keys; k++) EACH_HALF scores[k].half[half] -= weights[k].half[half] * total[half];
+    Floats total[PARTS] = {0};
+    for (long k = 0; k < n_keys; k++) EACH_PART total[part] += scores[k].part[part] *= kept[k].part[part];
+    for (long k = 0; k < n_keys; k++) EACH_PART scores[k].part[part] -= weights[k].part[part] * total[part];
 
     memset(w->query, 0, width * sizeof(Line));
     Matrix key_HK = {w->key_HK.data + g->first_key, w->key_HK.stride, 1};
@@ -142,8 +142,11 @@ static void head_back(const Attention *a, const Gradients *grads, long row, long
     if (!a->position_bias) return;
     write_out(w.distance_sums, width, grads->distance_key + start * w.distance_sums.n_rows, width);
     write_out(w.segment_sums, width, grads->segment_keys + start * 2, width);
-    for (long i = 0; i < 3 * width; i++)
-        grads->biases[start * 3 + i] = sum_of(w.biases[i].half[0] + w.biases[i].half[1]);
+    for (long i = 0; i < 3 * width; i++) {
+        Floats total = {0};
+        EACH_PART total += w.biases[i].part[part];
+        grads->biases[start * 3 + i] = sum_of(total);
+    }
 }
 
 // False if there was no memory for the workshops.

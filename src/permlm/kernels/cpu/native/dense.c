@@ -2,10 +2,10 @@
 //
 // One of the two is packed into panels, a strip at a time, and the other is read where it lies. With many rows of x the
 // strips come from W. With few the two are swapped: x is the one strip, and W is read once, straight from memory.
-// With very few most lanes would be empty, so those get plain dot products.
+// With very few most lanes would be empty, so those get plain dot products. Weights in bfloat16 are
+// widened as they are read, so the arithmetic stays float32.
 
-#include "activation.h"
-#include "panel.h"
+#include "dense.h"
 
 #define FEW_ROWS 128
 #define VERY_FEW_ROWS 4
@@ -13,102 +13,103 @@
 #define BLOCK (3 << 20)   // so many numbers pass by a strip at most, and stay in the shared cache for the next
 #define TASKS_A_THREAD 8  // so that a slow core can do fewer
 
-typedef struct {
-    const float *x, *weight, *bias;  // bias may be NULL
-    float *out;
-    long x_stride, out_stride, n_rows, n_out, depth, activation;
-} Dense;
+INLINE Floats weights_at(const void *data, long index, bool is_half) {
+    return is_half ? (Floats)(widened((const uint16_t *)data + index) << 16) : load((const float *)data + index);
+}
 
-INLINE float dot(const float *x, const float *weight, long depth) {
+INLINE float weight_at(const void *data, long index, bool is_half) {
+    return is_half ? ((Floats)(Bits){(uint32_t)((const uint16_t *)data)[index] << 16})[0] : ((const float *)data)[index];
+}
+
+INLINE float weighted_sum(const float *x, const Weights *w, long row, bool is_half) {
     Floats sums[4] = {0};
-    long k = 0;
-    for (; k + 32 <= depth; k += 32) {
-        for (int line = 0; line < 2; line++) __builtin_prefetch(weight + depth + k + 16 * line, 0, 2);
-        for (int part = 0; part < 4; part++) sums[part] += load(x + k + 8 * part) * load(weight + k + 8 * part);
+    long k = 0, depth = w->depth, size = is_half ? 2 : 4;
+    for (; k + 4 * WIDTH <= depth; k += 4 * WIDTH) {
+        const char *ahead = (const char *)w->data + (row * depth + k) * size + AHEAD;
+        for (long byte = 0; byte < 4 * WIDTH * size; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+        for (int i = 0; i < 4; i++)
+            sums[i] += load(x + k + i * WIDTH) * weights_at(w->data, row * depth + k + i * WIDTH, is_half);
     }
     float sum = sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    for (; k < depth; k++) sum += x[k] * weight[k];
+    for (; k < depth; k++) sum += x[k] * weight_at(w->data, row * depth + k, is_half);
     return sum;
 }
 
-static void dot_products(const Dense *d, int n_threads) {
-#pragma omp parallel for num_threads(n_threads) if (d->n_out * d->depth > WORTH_THREADS)
-    for (long j = 0; j < d->n_out; j++) {
-        Floats sums = {0};
-        for (long i = 0; i < d->n_rows; i++)
-            sums[i] = dot(d->x + i * d->x_stride, d->weight + j * d->depth, d->depth) + (d->bias ? d->bias[j] : 0);
-        sums = activated(d->activation, sums);
-        for (long i = 0; i < d->n_rows; i++) d->out[i * d->out_stride + j] = sums[i];
+static void dot_products(const Dense *d, const Weights *w, int n_threads) {
+#pragma omp parallel for num_threads(n_threads) if (w->n_out * w->depth > WORTH_THREADS)
+    for (long first = 0; first < w->n_out; first += LANES) {
+        Line tile[VERY_FEW_ROWS] = {0};
+        for (long j = first; j < min(first + LANES, w->n_out); j++) {
+            for (long i = 0; i < d->n_rows; i++) {
+                const float *x = d->x + i * d->x_stride;
+                tile[i].lane[j - first] = w->format == BFLOAT16 ? weighted_sum(x, w, j, true) : weighted_sum(x, w, j, false);
+            }
+        }
+        finish_rows(d, w, tile, 0, d->n_rows, first);
     }
 }
 
-// A tile has rows of x down its lines and outputs along its lanes; if `swapped`, the other way round.
-INLINE void finish(const Dense *d, Line *tile, bool swapped, long row, long n_rows, long column, long n_columns) {
-    Line bias = {0};
-    if (d->bias) memcpy(&bias, d->bias + column, n_columns * sizeof(float));
-    for (long i = 0; i < (swapped ? n_columns : n_rows); i++) {
-        EACH_HALF {
-            Floats sums = swapped ? tile[i].half[half] + bias.lane[i] : tile[i].half[half] + bias.half[half];
-            tile[i].half[half] = activated(d->activation, sums);
-        }
-    }
-    float *restrict out = d->out + row * d->out_stride + column;
-    for (long i = 0; i < n_rows; i++)
-#pragma omp simd
-        for (long j = 0; j < n_columns; j++) out[i * d->out_stride + j] = swapped ? tile[j].lane[i] : tile[i].lane[j];
+// Up to 16 rows of W in float32: where they lie, or widened into `room`.
+INLINE Matrix weight_rows(const Weights *w, long first, long n_rows, Line *room) {
+    long start = first * w->depth, count = min(n_rows, LANES) * w->depth, i = 0;
+    if (w->format == FLOAT32) return (Matrix){(const float *)w->data + start, w->depth, 1};
+    for (; i + WIDTH <= count; i += WIDTH) ((Floats *)room)[i / WIDTH] = weights_at(w->data, start + i, true);
+    for (; i < count; i++) ((float *)room)[i] = weight_at(w->data, start + i, true);
+    return (Matrix){(float *)room, w->depth, 1};
 }
 
 // Rows `top` to `bottom` of the matrix that is read in place, times rows `first` to `last` of the packed one.
-static void multiply_block(const Dense *d, bool swapped, Matrix read, long top, long bottom, const Line *strip,
-                           long first, long last) {
+static void multiply_block(const Dense *d, const Weights *w, bool swapped, long top, long bottom, const Line *strip,
+                           long first, long last, Line *room) {
     Line tile[TILE_ROWS];
     for (long i = top; i < bottom; i += TILE_ROWS) {
+        long height = min(TILE_ROWS, bottom - i);
+        Matrix read = swapped ? weight_rows(w, i, height, room) : (Matrix){d->x + i * d->x_stride, d->x_stride, 1};
         for (long j = first; j < last; j += LANES) {
-            long height = min(TILE_ROWS, bottom - i), width = min(LANES, last - j);
-            const Line *panel = strip + (j - first) / LANES * d->depth;
-            multiply((Matrix){read.data + i * read.stride, read.stride, 1}, height, panel, d->depth, tile, FETCH_AHEAD);
-            if (swapped) finish(d, tile, true, j, width, i, height);
-            else if (width == LANES) finish(d, tile, false, i, height, j, LANES);  // the constant makes it vector code
-            else finish(d, tile, false, i, height, j, width);
+            const Line *panel = strip + (j - first) / LANES * w->depth;
+            multiply((Matrix){read.data, read.stride, 1}, height, panel, w->depth, tile, FETCH_AHEAD);
+            if (swapped) finish(d, w, tile, true, j, min(LANES, last - j), i, height);
+            else finish_rows(d, w, tile, i, height, j);
         }
     }
 }
 
 // False if there was no memory for the strips.
-int dense(const Dense *d, int n_threads) {
+int dense(const Dense *d, const Weights *w, int n_threads) {
+    if (!d->n_rows) return true;
+    if (w->format == INT8) return dense_quantised(d, w, n_threads);
     if (d->n_rows <= VERY_FEW_ROWS) {
-        dot_products(d, n_threads);
+        dot_products(d, w, n_threads);
         return true;
     }
     bool swapped = d->n_rows <= FEW_ROWS;
-    Matrix x = {d->x, d->x_stride, 1}, weight = {d->weight, d->depth, 1};
-    Matrix packed = swapped ? x : weight, read = swapped ? weight : x;
-    long n_packed = swapped ? d->n_rows : d->n_out, n_read = swapped ? d->n_out : d->n_rows, depth = d->depth;
-    long width = swapped ? n_packed : STRIP, strip_lines = parts(width, LANES) * depth;
+    long n_packed = swapped ? d->n_rows : w->n_out, n_read = swapped ? w->n_out : d->n_rows, depth = w->depth;
+    long width = swapped ? n_packed : STRIP, lines = (parts(width, LANES) + 1) * depth;
     long n_blocks = parts(TASKS_A_THREAD * n_threads, parts(n_packed, width));
     if (!swapped) n_blocks = min(n_blocks, n_read / FEW_ROWS);  // each block packs the strips anew
     n_blocks = max(n_blocks, parts(n_read * depth, BLOCK));
     long height = parts(n_read, n_blocks * TILE_ROWS) * TILE_ROWS;
-    Line *strips = aligned_alloc(sizeof(Line), n_threads * strip_lines * sizeof(Line));
-    if (!strips) return false;
+    Line *memory = aligned_alloc(sizeof(Line), n_threads * lines * sizeof(Line));
+    if (!memory) return false;
 
 #pragma omp parallel num_threads(n_threads)
     {
-        Line *strip = strips + omp_get_thread_num() * strip_lines;
+        Line *room = memory + omp_get_thread_num() * lines, *strip = room + depth;
         long in_strip = -1;
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (long top = 0; top < n_read; top += height) {
             for (long first = 0; first < n_packed; first += width) {
                 long last = min(first + width, n_packed);
                 for (long j = first; j < last && in_strip != first; j += LANES) {
-                    Line *panel = strip + (j - first) / LANES * depth;
-                    pack(rows_from(packed, j), last - j, depth, panel);
+                    Matrix x = {d->x + j * d->x_stride, d->x_stride, 1};
+                    Matrix rows = swapped ? x : weight_rows(w, j, last - j, room);
+                    pack(rows, last - j, depth, strip + (j - first) / LANES * depth);
                 }
                 in_strip = first;
-                multiply_block(d, swapped, read, top, min(top + height, n_read), strip, first, last);
+                multiply_block(d, w, swapped, top, min(top + height, n_read), strip, first, last, room);
             }
         }
     }
-    free(strips);
+    free(memory);
     return true;
 }

@@ -1,32 +1,67 @@
 """The linear layer and the norm, for inference."""
 
 import math
+from typing import Any
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from permlm.kernels.cpu.native.library import Struct, call, exactly, with_unit_step
+from permlm.kernels.precision import in_use, rounded_once
+from permlm.kernels.quantisation import BLOCK, WEIGHT_LEVELS, quantised
 
-_ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh"]  # as in activation.h
+ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]  # as in activation.h
+_FORMATS = [torch.float32, torch.bfloat16, torch.int8]  # as in dense.h
+_LANES = 16
+
+
+def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
+    """The struct `Weights` of dense.h, in the precision that is in use."""
+    dtype = in_use() or torch.float32
+    if dtype == torch.float32:
+        data = weight.contiguous()
+    else:
+        data = rounded_once(weight, _integer_blocks if dtype == torch.int8 else Tensor.bfloat16).contiguous()
+    return Struct([data, exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
+
+
+def _integer_blocks(weight: Tensor) -> Tensor:
+    """The `WeightBlock`s of quantised.c."""
+    parts = []
+    for rows in weight.split(1024):  # which stay in the cache
+        levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _LANES)), WEIGHT_LEVELS)
+        shifted = (levels + WEIGHT_LEVELS + 1).to(torch.uint8).view(-1, _LANES, levels.shape[1], BLOCK)
+        quads = shifted.view(torch.int32).permute(0, 2, 3, 1)
+        parts.append(
+            torch.cat([quads, scales.view(torch.int32).view(-1, _LANES, levels.shape[1], 1).permute(0, 2, 3, 1)], 2)
+        )
+    return torch.cat(parts)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
     (*leading, depth), n_out = x.shape, weight.shape[0]
-    # Rows that lie a multiple of 4 KB apart compete for the same places in the cache. What has been activated goes
-    # into the next product, which takes rows at any distance.
-    stride = n_out + 16 if activation and n_out % 1024 == 0 else n_out
-    result, x_stride = x.new_empty(*leading, stride), depth
+    if weight.shape != (n_out, depth):
+        exactly(weight, n_out, depth)
+    result, x_stride = x.new_empty(*leading, n_out), depth
     if not x.is_contiguous():
         x = with_unit_step(x.reshape(-1, depth))
         x_stride = x.stride(0)
-    operands = [x, exactly(weight, n_out, depth), exactly(bias, n_out), result]
-    sizes = [x_stride, stride, math.prod(leading), n_out, depth]
-    call("dense", Struct(operands, [*sizes, _ACTIVATIONS.index(activation)]))
-    return result if stride == n_out else result[..., :n_out]
+    product = Struct([x, result], [x_stride, n_out, math.prod(leading), ACTIVATIONS.index(activation), False])
+    call("dense", product, weights_of(weight, bias))
+    return result
 
 
-def norm_of_sum(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    shape, width = x.shape, x.shape[-1]
-    operands = [x.contiguous(), exactly(update, *shape), exactly(weight, width), exactly(bias, width)]
-    result = x.new_empty(shape)
-    call("norm_of_sum", Struct([*operands, result], [x.numel() // width, width], [epsilon]))
+def norm_of(norm: Any, width: int) -> Struct:
+    """The struct `Norm` of norm.c, for an nn.LayerNorm, an nn.RMSNorm, an nn.Identity or None."""
+    if not isinstance(norm, nn.LayerNorm | nn.RMSNorm):
+        return Struct([None, None], [width, False], [0.0])
+    learned = [exactly(norm.weight, width), exactly(getattr(norm, "bias", None), width)]
+    return Struct(learned, [width, isinstance(norm, nn.LayerNorm)], [norm.eps or torch.finfo().eps])
+
+
+def norm_of_sum(x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
+    result, width = x.new_empty(x.shape), x.shape[-1]
+    operands = Struct([x.contiguous(), exactly(update, *x.shape), result], [x.numel() // width])
+    call("norm_of_sum", operands, norm_of(norm, width))
     return result

@@ -14,13 +14,19 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def load() -> ctypes.CDLL | None:
-    wish, spec = os.environ.get("PERMLM_NATIVE"), find_spec("permlm.kernels.cpu.native._kernels")
-    # The kernels use AVX2. Where a processor has wider vectors, PyTorch uses those, so there they run only by wish.
-    suited = ["AVX2", "AVX512"] if wish == "1" else ["AVX2"]
-    if wish == "0" or spec is None or torch.backends.cpu.get_cpu_capability() not in suited:
-        return None
+    """The build for the widest vectors that this processor has."""
+    wish, capability = os.environ.get("PERMLM_NATIVE"), torch.backends.cpu.get_cpu_capability()
+    narrow = _open("_kernels") if wish != "0" and capability in ("AVX2", "AVX512") else None
+    if narrow is None or capability == "AVX2" or wish == "avx2":
+        return narrow
+    # The first processors with AVX-512 lack part of it. There PyTorch has the wider vectors, and ours run only by wish.
+    return (_open("_kernels_avx512") if narrow.has_avx512() else None) or (narrow if wish == "1" else None)
+
+
+def _open(name: str) -> ctypes.CDLL | None:
+    spec = find_spec(f"permlm.kernels.cpu.native.{name}")
     try:
-        return ctypes.CDLL(spec.origin)
+        return None if spec is None else ctypes.CDLL(spec.origin)
     except OSError:  # built on a system with newer libraries
         return None
 
@@ -35,6 +41,14 @@ def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
         return False
     return all(map(is_plain, tensors))
+
+
+def is_built() -> bool:
+    return LIBRARY is not None
+
+
+def has_bf16() -> bool:
+    return LIBRARY is not None and bool(LIBRARY.has_bf16())
 
 
 def is_plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> bool:
@@ -59,8 +73,9 @@ class Struct(NamedTuple):
         return struct.pack(layout, *addresses, *self.longs, *self.doubles)
 
 
-def call(name: str, *structs: Struct) -> None:
-    if not getattr(LIBRARY, name)(*map(Struct.packed, structs), torch.get_num_threads()):
+def call(name: str, *structs: Struct | bytes) -> None:
+    packed = (struct if isinstance(struct, bytes) else struct.packed() for struct in structs)
+    if not getattr(LIBRARY, name)(*packed, torch.get_num_threads()):
         raise MemoryError
 
 

@@ -8,14 +8,25 @@
 #include "vectors.h"
 
 #define LANES 16
-#define TILE_ROWS 6  // their sums take 12 of the 16 vector registers, and the operands 3
-#define RUN 768      // terms that are summed by themselves, as the rounding error grows with the length of a sum
-#define EACH_HALF for (int half = 0; half < 2; half++)
+#define PARTS (LANES / WIDTH)           // vectors in a line
+#define TILE_ROWS (WIDTH == 8 ? 6 : 8)  // with AVX2 their sums take 12 of the 16 vector registers, and the operands 3
+#define RUN 768  // terms that are summed by themselves, as the rounding error grows with the length of a sum
+#define EACH_PART for (int part = 0; part < PARTS; part++)
 
 typedef union {
-    Floats half[2];
+    Floats part[PARTS];
     float lane[LANES];
 } Line;
+
+INLINE float dot(const float *x, const float *y, long depth) {
+    Floats sums[2] = {0};
+    long k = 0;
+    for (; k + 2 * WIDTH <= depth; k += 2 * WIDTH)
+        for (int i = 0; i < 2; i++) sums[i] += load(x + k + i * WIDTH) * load(y + k + i * WIDTH);
+    float sum = sum_of(sums[0] + sums[1]);
+    for (; k < depth; k++) sum += x[k] * y[k];
+    return sum;
+}
 
 INLINE void transpose_8x4(const float *from, long from_stride, float *to, long to_stride) {
     __m256 rows[4];
@@ -84,15 +95,15 @@ enum {
 // `n_rows` is a constant at each call, so that the sums stay in registers.
 INLINE void multiply_tile(int n_rows, Matrix left, const Line *panel, long depth, Line *out, int how) {
     for (long start = 0; start == 0 || start < depth; start += RUN) {
-        Floats sums[TILE_ROWS][2] = {0};
+        Floats sums[TILE_ROWS][PARTS] = {0};
 #pragma GCC unroll 2
         for (long k = start, stop = min(start + RUN, depth); k < stop; k++) {
             if (how & FETCH_AHEAD) __builtin_prefetch(left.data + n_rows * (left.stride + k), 0, 2);
             for (int i = 0; i < n_rows; i++)
-                EACH_HALF sums[i][half] += left.data[i * left.stride + k * left.step] * panel[k].half[half];
+                EACH_PART sums[i][part] += left.data[i * left.stride + k * left.step] * panel[k].part[part];
         }
         for (int i = 0; i < n_rows; i++)
-            EACH_HALF out[i].half[half] = start || how & ADD ? out[i].half[half] + sums[i][half] : sums[i][half];
+            EACH_PART out[i].part[part] = start || how & ADD ? out[i].part[part] + sums[i][part] : sums[i][part];
     }
 }
 

@@ -7,13 +7,10 @@
 
 #include <float.h>
 #include <limits.h>
-#include <stdint.h>
 
 #include "panel.h"
 
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
-
-typedef uint32_t Bits __attribute__((vector_size(32)));
 
 // Entry [b][n][i][h] lies at b * row + n * head + i * token + h.
 typedef struct {
@@ -34,6 +31,8 @@ typedef struct {
     TokenIndex queries, keys;
     Strides query_strides, key_strides, value_strides, distance_key_strides;
     long n_rows, n_heads, n_queries, n_keys, head_width, max_distance, seed;
+    long window;     // the longest distance that is seen, or -1 for any
+    long n_sharing;  // query heads for each key and value head. The backward pass needs 1
     double rate;  // of dropout
 } Attention;
 
@@ -97,6 +96,11 @@ INLINE Range range_of(const long *values, long count) {
     return range;
 }
 
+INLINE bool may_see(const Attention *a, long rank, Range positions, long key_rank, long key_position) {
+    bool is_near = key_position >= positions.lowest - a->window && key_position <= positions.highest + a->window;
+    return key_rank <= rank && (a->window < 0 || is_near);
+}
+
 static Group group_at(const Attention *a, long row, long head, long first_query) {
     Group g = {row, head, first_query, min(LANES, a->n_queries - first_query)};
     EACH_LANE {
@@ -105,13 +109,14 @@ static Group group_at(const Attention *a, long row, long head, long first_query)
         g.positions[lane] = a->queries.positions[query];
         g.segments[lane] = a->queries.segments ? a->queries.segments[query] : 0;
     }
-    const long *ranks = of_keys(a, &g, a->keys.ranks);
+    const long *ranks = of_keys(a, &g, a->keys.ranks), *positions = of_keys(a, &g, a->keys.positions);
     long highest = range_of(g.ranks, LANES).highest, end = a->n_keys;
-    while (end > 0 && ranks[end - 1] > highest) end--;
-    while (g.first_key < end && ranks[g.first_key] > highest) g.first_key++;
+    Range queries = range_of(g.positions, LANES);
+    while (end > 0 && !may_see(a, highest, queries, ranks[end - 1], positions[end - 1])) end--;
+    while (g.first_key < end && !may_see(a, highest, queries, ranks[g.first_key], positions[g.first_key])) g.first_key++;
     g.n_keys = end - g.first_key;
     if (a->position_bias && g.n_keys) {
-        Range queries = range_of(g.positions, LANES), keys = range_of(of_keys(a, &g, a->keys.positions), g.n_keys);
+        Range keys = range_of(positions + g.first_key, g.n_keys);
         g.first_distance = sinusoid_index(queries.highest - keys.lowest, a->max_distance);
         g.n_distances = sinusoid_index(queries.lowest - keys.highest, a->max_distance) - g.first_distance + 1;
     }
@@ -123,7 +128,7 @@ INLINE void put_asking(const Attention *a, const Group *g, const Workspace *work
     float scale = 1 / sqrt(a->head_width);
     for (long h = 0; h < a->head_width; h++) {
         float bias = biases ? biases[g->head * a->head_width + h] : 0;
-        EACH_HALF workspace->panel[h].half[half] = (workspace->query[h].half[half] + bias) * scale;
+        EACH_PART workspace->panel[h].part[part] = (workspace->query[h].part[part] + bias) * scale;
     }
 }
 
@@ -134,21 +139,24 @@ static void ask(const Attention *a, const Group *g, const Workspace *workspace, 
     multiply((Matrix){keys.data, keys.stride, 1}, n_keys, workspace->panel, a->head_width, scores, 0);
 }
 
-// For eight queries and a key at `position`, where the band holds their scores, counted in numbers.
-INLINE Ints band_entries(const Attention *a, const Group *g, Ints query_positions, long position, int half) {
-    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
-    __m256i line = (__m256i)((int)(a->max_distance - g->first_distance + position) - query_positions);
-    line = _mm256_max_epi32(_mm256_setzero_si256(), _mm256_min_epi32(line, _mm256_set1_epi32(g->n_distances - 1)));
-    return (Ints)line * LANES + lanes + 8 * half;
+// For one vector of queries and a key at `position`, where the band holds their scores, counted in numbers.
+INLINE Ints band_entries(const Attention *a, const Group *g, Ints query_positions, long position, int part) {
+    Ints line = (int)(a->max_distance - g->first_distance + position) - query_positions;
+    Ints last = (int)g->n_distances - 1 + (Ints){0};
+    return (either(line > last, last, line) & (line > 0)) * LANES + LANE_NUMBERS + WIDTH * part;
 }
 
 // Lane j of the line that lies j steps from `start`: the authors' relative shift.
-INLINE Floats diagonal(const Line *start, long step, int half) {
-    Floats x[8];
-    for (int j = 0; j < 8; j++) x[j] = start[step * (8 * half + j)].half[half];
-    for (int j = 0; j < 8; j += 2) x[j] = _mm256_blend_ps(x[j], x[j + 1], 0b10101010);
-    for (int j = 0; j < 8; j += 4) x[j] = _mm256_blend_ps(x[j], x[j + 2], 0b11001100);
-    return _mm256_blend_ps(x[0], x[4], 0b11110000);
+INLINE Floats diagonal(const Line *start, long stride, int part) {
+    Floats x[WIDTH];
+#pragma GCC unroll 16
+    for (int j = 0; j < WIDTH; j++) x[j] = start[stride * (WIDTH * part + j)].part[part];
+    EACH_EXCHANGE {
+#pragma GCC unroll 8
+        for (int j = 0; j < step; j++)
+            x[j] = __builtin_shuffle(x[j], x[j + step], LANE_NUMBERS + (((LANE_NUMBERS & step) != 0) & WIDTH));
+    }
+    return x[0];
 }
 
 static void add_distance_scores(const Attention *a, const Group *g, const Workspace *workspace) {
@@ -156,19 +164,19 @@ static void add_distance_scores(const Attention *a, const Group *g, const Worksp
     ask(a, g, workspace, a->position_bias, band_of(a, g), g->n_distances, band);
     const long *positions = of_keys(a, g, a->keys.positions), max_distance = a->max_distance;
     bool in_a_row = true, reversed = true;
-    Ints queries[2];
+    Ints queries[PARTS];
     EACH_LANE {
         in_a_row &= g->positions[lane] == g->positions[0] + lane;
         reversed &= g->positions[lane] == g->positions[0] - lane;
-        queries[lane / 8][lane % 8] = g->positions[lane];
+        queries[lane / WIDTH][lane % WIDTH] = g->positions[lane];
     }
     for (long k = 0; k < g->n_keys; k++) {
         long distance = g->positions[0] - positions[k], line = max_distance - distance - g->first_distance;
         bool unclamped = labs(distance) <= max_distance && labs(g->positions[LANES - 1] - positions[k]) <= max_distance;
-        EACH_HALF {
-            if (unclamped && in_a_row) scores[k].half[half] += diagonal(band + line, -1, half);
-            else if (unclamped && reversed) scores[k].half[half] += diagonal(band + line, 1, half);
-            else scores[k].half[half] += gather((float *)band, band_entries(a, g, queries[half], positions[k], half));
+        EACH_PART {
+            if (unclamped && in_a_row) scores[k].part[part] += diagonal(band + line, -1, part);
+            else if (unclamped && reversed) scores[k].part[part] += diagonal(band + line, 1, part);
+            else scores[k].part[part] += gather((float *)band, band_entries(a, g, queries[part], positions[k], part));
         }
     }
 }
@@ -180,7 +188,7 @@ static void add_segment_scores(const Attention *a, const Group *g, const Workspa
     for (long k = 0; k < g->n_keys; k++) {
         if (k == 0 || segments[k] != segments[k - 1])
             EACH_LANE to_add.lane[lane] = same_and_other[g->segments[lane] != segments[k]].lane[lane];
-        EACH_HALF workspace->scores[k].half[half] += to_add.half[half];
+        EACH_PART workspace->scores[k].part[part] += to_add.part[part];
     }
 }
 
@@ -190,6 +198,13 @@ static void hide_later_keys(const Attention *a, const Group *g, Line *restrict s
         if (ranks[k] > lowest)
 #pragma omp simd
             EACH_LANE scores[k].lane[lane] = ranks[k] <= g->ranks[lane] ? scores[k].lane[lane] : -INFINITY;
+}
+
+static void hide_far_keys(const Attention *a, const Group *g, Line *restrict scores) {
+    const long *positions = of_keys(a, g, a->keys.positions), window = a->window;
+    for (long k = 0; k < g->n_keys; k++)
+#pragma omp simd
+        EACH_LANE scores[k].lane[lane] = labs(g->positions[lane] - positions[k]) <= window ? scores[k].lane[lane] : -INFINITY;
 }
 
 // Leaves the weights in `scores`. They still have to be multiplied by what is returned, which is 0 for a query
@@ -202,14 +217,16 @@ static Line weigh(const Attention *a, const Group *g, const Workspace *workspace
     if (g->n_distances) add_distance_scores(a, g, workspace);
     if (has_segments(a)) add_segment_scores(a, g, workspace);
     hide_later_keys(a, g, scores);
+    if (a->window >= 0) hide_far_keys(a, g, scores);
 
-    Floats highest[2] = {_mm256_set1_ps(-FLT_MAX), _mm256_set1_ps(-FLT_MAX)}, total[2] = {0};
+    Floats highest[PARTS], total[PARTS] = {0};
+    EACH_PART highest[part] = all_equal(-FLT_MAX);
     long n_keys = g->n_keys;
-    for (long k = 0; k < n_keys; k++) EACH_HALF highest[half] = _mm256_max_ps(highest[half], scores[k].half[half]);
+    for (long k = 0; k < n_keys; k++) EACH_PART highest[part] = larger(highest[part], scores[k].part[part]);
 #pragma GCC unroll 2
     for (long k = 0; k < n_keys; k++)
-        EACH_HALF total[half] += scores[k].half[half] = exponential(scores[k].half[half] - highest[half]);
-    EACH_HALF scale.half[half] = zero_where(total[half] == 0, 1 / total[half]);
+        EACH_PART total[part] += scores[k].part[part] = exponential(scores[k].part[part] - highest[part]);
+    EACH_PART scale.part[part] = zero_where(total[part] == 0, 1 / total[part]);
     return scale;
 }
 
@@ -222,14 +239,14 @@ INLINE Bits scrambled(Bits x) {
 
 // Zeroes a share of the weights. Which is a hash of the seed and their place, so the backward pass needs no mask kept.
 static void drop(const Attention *a, const Group *g, Line *weights) {
-    const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    const Bits lanes = (Bits)LANE_NUMBERS;
     uint32_t query = (g->row * a->n_heads + g->head) * a->n_queries + g->first_query;
     uint32_t threshold = a->rate * 0x1p32, golden = 0x9e3779b9;
-    EACH_HALF {
-        Bits start = scrambled(scrambled(lanes + (query + 8 * half) + (uint32_t)a->seed) + (uint32_t)(a->seed >> 32));
+    EACH_PART {
+        Bits start = scrambled(scrambled(lanes + (query + WIDTH * part) + (uint32_t)a->seed) + (uint32_t)(a->seed >> 32));
         for (long k = 0, n_keys = g->n_keys, first = g->first_key; k < n_keys; k++) {
             Bits noise = scrambled(start + golden * (uint32_t)(first + k));
-            weights[k].half[half] = zero_where(noise < threshold, weights[k].half[half]);
+            weights[k].part[part] = zero_where(noise < threshold, weights[k].part[part]);
         }
     }
 }

@@ -1,4 +1,4 @@
-// Vectors of eight numbers, with GCC's operators: +, *, < and the rest act on each lane.
+// Vectors of WIDTH numbers, 8 or 16, with GCC's operators: +, *, < and the rest act on each lane.
 
 #pragma once
 
@@ -10,14 +10,41 @@
 #include <math.h>
 #include <omp.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define AHEAD 2048           // bytes, by which weights are fetched before they are needed
 #define WORTH_THREADS 16384  // numbers, for work that touches each once
 
-typedef float Floats __attribute__((vector_size(32), aligned(4)));
-typedef int Ints __attribute__((vector_size(32), aligned(4)));
+#ifndef KEEP_IN_REGISTER  // GCC would reorder sums of whole numbers, and then run out of registers
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef int Ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
+
+// All that depends on the instruction set. `add_products` adds to each sum four products of bytes: those of `small`
+// run from 0 to 127, and those of `any` have a sign.
+#if WIDTH == 16
+#define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+INLINE Floats gather(const float *from, Ints index) { return _mm512_i32gather_ps((__m512i)index, from, 4); }
+INLINE Floats larger(Floats x, Floats y) { return _mm512_max_ps(x, y); }
+INLINE Bits widened(const uint16_t *from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((void *)from)); }
+INLINE Ints add_products(Ints sums, Ints small, Ints any) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)small, (__m512i)any);
+}
+#else
+#define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7}
+INLINE Floats gather(const float *from, Ints index) { return _mm256_i32gather_ps(from, (__m256i)index, 4); }
+INLINE Floats larger(Floats x, Floats y) { return _mm256_max_ps(x, y); }
+INLINE Bits widened(const uint16_t *from) { return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((void *)from)); }
+INLINE Ints add_products(Ints sums, Ints small, Ints any) {
+    return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)small, (__m256i)any), _mm256_set1_epi16(1));
+}
+#endif
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }
@@ -25,9 +52,23 @@ INLINE long parts(long whole, long part) { return (whole + part - 1) / part; }
 
 INLINE Floats load(const float *from) { return *(const Floats *)from; }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
-INLINE Floats gather(const float *from, Ints index) { return _mm256_i32gather_ps(from, (__m256i)index, 4); }
-INLINE float sum_of(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 INLINE Floats zero_where(Ints condition, Floats x) { return (Floats)(~condition & (Ints)x); }
+INLINE Ints either(Ints condition, Ints yes, Ints no) { return (condition & yes) | (~condition & no); }
+INLINE Floats all_equal(float x) { return x - (Floats){0}; }
+
+// Lane i of the result is lane i ^ step of x.
+INLINE Floats exchanged(Floats x, int step) { return __builtin_shuffle(x, LANE_NUMBERS ^ step); }
+#define EACH_EXCHANGE _Pragma("GCC unroll 4") for (int step = WIDTH / 2; step; step /= 2)
+
+INLINE float sum_of(Floats x) {
+    EACH_EXCHANGE x += exchanged(x, step);
+    return x[0];
+}
+
+INLINE float largest_of(Floats x) {
+    EACH_EXCHANGE x = larger(x, exchanged(x, step));
+    return x[0];
+}
 
 // eˣ for x ≤ 0, as 2ⁿ eʳ with |r| ≤ ln 2 / 2 and Taylor's series for eʳ. What is too small to count beside 1
 // becomes 0, because subnormal numbers are slow. NaN stays NaN.
@@ -36,5 +77,5 @@ INLINE Floats exponential(Floats x) {
     const float ln2_high = 0.693359375f, ln2_low = M_LN2 - 0.693359375;  // n × ln2_high is exact
     Floats shifted = x * (float)M_LOG2E + whole, n = shifted - whole, r = x - n * ln2_high - n * ln2_low;
     Floats series = (((((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 1.f / 2) * r + 1) * r + 1;
-    return zero_where(x < -60, series * (Floats)_mm256_slli_epi32((__m256i)shifted, 23));
+    return zero_where(x < -60, series * (Floats)((Bits)shifted << 23));
 }

@@ -1,0 +1,165 @@
+"""Answering in float32, bf16 and int8: whole layers in one call, packed tokens, and weights that are rounded once."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import close, json_rows, letters, random_batch, random_model, with_kernel
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import permlm
+from permlm import Batch, Memory
+from permlm.api import LanguageModel
+from permlm.formats.families import FAMILIES
+from permlm.kernels.cpu import native
+from permlm.kernels.cpu.native import layer, library
+from permlm.kernels.precision import answering_in
+
+NATIVE = pytest.mark.usefixtures("compiled_kernels")
+SHAPES = {
+    "modernbert": {"local_layers": (1,), "local_window": 3},
+    "mistral": {"n_key_heads": 1, "local_layers": (0, 1), "local_window": 4},
+    "qwen3": {"n_heads": 4, "n_key_heads": 2},
+}
+
+
+def placed(precision, family="xlnet", **changes):
+    objective = "clm" if FAMILIES[family].architecture.get("causal") else "plm"
+    model = random_model(objective, "abcdefghijkl", family=family, **SHAPES.get(family, {}) | changes)
+    return model.place(torch.device("cpu"), precision)
+
+
+def by_blocks(x, n_levels):
+    """The definition, one block at a time and in float64."""
+    blocks = [(block, block.abs().amax(-1, keepdim=True).clamp(min=1e-30)) for block in x.split(64, -1)]
+    return torch.cat(
+        [(x * (torch.tensor(n_levels) / peak)).round().double() * peak / n_levels for x, peak in blocks], -1
+    )
+
+
+@NATIVE
+@settings(max_examples=80)
+@given(
+    rows=st.integers(1, 20) | st.integers(120, 200),
+    depth=st.integers(1, 200) | st.just(1000),
+    n_out=st.integers(1, 70),
+    threads=st.sampled_from([1, 3]),
+)
+def test_products_with_rounded_weights_match_their_definitions(rows, depth, n_out, threads):
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    x, weight, bias = torch.randn(rows, depth + 1)[:, 1:], torch.randn(n_out, depth), torch.randn(n_out)
+    x[0], weight[0] = x[0].sign(), weight[0].sign()  # every byte at its limit
+    with answering_in(torch.bfloat16):
+        close(native.linear(x, weight, bias), F.linear(x.double(), weight.bfloat16().double()) + bias, 2e-4)
+    with answering_in(torch.int8):
+        close(native.linear(x, weight, bias), F.linear(by_blocks(x, 127), by_blocks(weight, 63)) + bias, 2e-4)
+        close(native.linear(x * 0, weight, None), torch.zeros(rows, n_out), 0)
+        x[-1, -1] = torch.nan
+        assert native.linear(x, weight, None).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
+
+
+@NATIVE
+@pytest.mark.parametrize("with_content", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whole_layers_match_the_plain_ones_and_skip_padding(monkeypatch, family, with_content):
+    model, calls, call = placed("fp32", family), [], layer.call
+    monkeypatch.setattr(layer, "call", lambda *structs: calls.append(structs[2].longs[0]) or call(*structs))
+    batch = random_batch(0, length=23)
+    real = torch.arange(23) <= torch.maximum(batch.targets.amax(1), torch.tensor([22, 5, 5]))[:, None]
+    real[0, :2] = False
+    segments = batch.segments if model.network.config.has_segments else None
+    batch = Batch(batch.tokens, batch.ranks, batch.targets.clamp(min=2), segments=segments, real=real)
+    memory = Memory(torch.randn(2, 3, 9, 16), torch.rand(3, 9) < 0.7) if family == "xlnet" else None
+    plain = with_kernel(copy.deepcopy(model.network), "plain")(batch, memory, with_content=with_content)
+    with model.evaluating():
+        fast = model.network(batch, memory, with_content=with_content)
+    assert calls == [real.sum()] * 2
+    close(fast.query, plain.query, 5e-5)
+    if with_content:
+        close(fast.content[real], plain.content[real], 5e-5)
+
+
+@NATIVE
+def test_a_hook_inside_a_layer_is_still_called():
+    lm, seen = LanguageModel(placed("fp32", "llama")), []
+    before = lm.score("abc").log_prob
+    lm.network.layers[1].attention.value.register_forward_hook(lambda *_: seen.append(1))
+    close(lm.score("abc").log_prob, before)
+    assert seen
+
+
+@NATIVE
+@pytest.mark.parametrize("family", ["xlnet", "bert", "modernbert", "qwen3"])
+def test_int8_is_the_same_with_and_without_the_compiled_kernels(monkeypatch, capsys, family):
+    text = letters(30)
+    fast, exact = (
+        LanguageModel(placed(precision, family)).embed_tokens(text).vectors for precision in ("int8", "fp32")
+    )
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(library, "LIBRARY", None)
+    plain = LanguageModel(placed("int8", family)).embed_tokens(text).vectors
+    assert "int8 is faster only with" in capsys.readouterr().err
+    # A last bit can tip one rounding the other way, so single numbers may differ.
+    assert abs(fast - plain).mean() < 0.25 * abs(fast - exact).mean() < 0.01
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@pytest.mark.parametrize("family", ["xlnet", "modernbert", "gpt2"])
+def test_no_target_leaks_and_results_stay_near_float32(kernel, precision, family):
+    lm, exact = LanguageModel(placed(precision, family)), LanguageModel(placed("fp32", family))
+    ids, order = lm.tokenizer.encode(letters(12)), range(4, 12) if family == "gpt2" else [7, 2, 9, 0, 4]
+    found = lm.log_probs(ids, order)
+    assert 0 < (found - exact.log_probs(ids, order)).abs().mean() < 0.05
+    for step, target in enumerate(order):
+        changed = lm.log_probs([*ids[:target], lm.tokenizer.encode("l")[0], *ids[target + 1 :]], order)
+        assert torch.equal(changed[: step + 1], found[: step + 1])
+
+
+def test_in_int8_a_result_does_not_depend_on_its_batch_or_on_the_cache():
+    lm, texts = LanguageModel(placed("int8", "llama")), [letters(n, n) for n in (3, 20, 9, 14)]
+    close([x.log_prob for x in lm.score(texts)], [lm.score(text).log_prob for text in texts], 1e-2)
+    for found in lm.fill("ab<mask:4>"):
+        close(found.log_prob, lm.score(found.fills[0], context="ab").log_prob, 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_weights_stay_float32_and_changes_to_them_are_followed(tmp_path, precision):
+    model, tokens = placed(precision), torch.tensor([[9, 10, 11]])
+    lm, exact = LanguageModel(model), LanguageModel(placed("fp32"))
+    before = lm.score("abc")
+    lm.save(tmp_path / "saved")
+    assert permlm.load(tmp_path / "saved", device="cpu").score("abc") == exact.score("abc") != before
+    assert torch.equal(lm.network(Batch(tokens)).content, exact.network(Batch(tokens)).content)
+    assert pickle.loads(pickle.dumps(lm)).score("abc") == before
+
+    def follows():
+        return lm.score("abc") == pickle.loads(pickle.dumps(lm)).score("abc") != before
+
+    with torch.no_grad():
+        lm.network.layers[0].contract.weight.mul_(2)
+    assert follows()
+    lm.network(Batch(tokens)).content.square().sum().backward()
+    lm.network.layers[0].expand.weight.data.mul_(2)
+    assert follows()
+
+
+@NATIVE
+def test_a_processor_with_bf16_multiplies_many_rows_in_it(monkeypatch):
+    lm, text = LanguageModel(placed("bf16", "bert")), letters(40)
+    monkeypatch.setattr(native, "has_bf16", lambda: False)
+    widened = lm.embed(text)
+    monkeypatch.setattr(native, "has_bf16", lambda: True)
+    assert 0 < abs(lm.embed(text) - widened).max() < 0.03
+
+
+def test_commands_take_int8_unless_they_train(run, corpus, cli, tmp_path):
+    assert json_rows(cli("fill", run, "The cat drinks <mask>.", "--precision", "int8", "--json")[1])[0]["fills"] == [
+        "milk"
+    ]
+    assert cli("generate", run, "The cat", "--max-tokens", 2, "--precision", "int8")[1] == "The cat drinks milk\n"
+    status, _, message = cli("pretrain", corpus, "--out", tmp_path / "run", "--precision", "int8")
+    assert status == 2 and "int8 cannot train" in message
