@@ -1,6 +1,9 @@
-"""permlm beside transformers: the same shapes, threads and precision, in turns, in one run.
+"""permlm beside its peers: the same shapes, threads and precision, in turns, in one run.
 
     python benchmarks/speed.py [--quick] [--device cuda --precision bf16] [--only small-step scoring]
+
+A row whose peer is not installed is left out, with a notice. sentence-transformers, ctranslate2 and gguf come from pip,
+and llama-bench with llama.cpp.
 
 Fine-tuning takes its lengths from --sentences (SST-2's train.tsv) under --tokenizer; without them, from a like
 distribution. The share is of the rate of one large matrix product, timed beside each round.
@@ -9,13 +12,19 @@ distribution. The share is of the rate of one large matrix product, timed beside
 import argparse
 import gc
 import math
+import platform
+import re
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
+import pretrained_workloads as pretrained
 import torch
 import transformers
 import workloads
@@ -41,15 +50,25 @@ WORK = {
     "generate-64": partial(workloads.generation, n_tokens=64),
     "scoring": partial(workloads.scoring, rows=32, length=64),
 }
+ON_CPU = {
+    "generate-int8": partial(workloads.generation, n_tokens=32, precision="int8"),
+    "minilm": pretrained.sentence_embedding,
+    **{f"bert-{x}": partial(pretrained.bert_encoding, precision=x) for x in ("fp32", "bf16", "int8")},
+    **{f"smollm-{x}": partial(pretrained.decoder_generation, precision=x) for x in ("fp32", "bf16", "int8")},
+    **{f"ctranslate2-{x}": partial(pretrained.ctranslate2_generation, precision=x) for x in ("fp32", "int8")},
+    **{f"llama.cpp-{x}": partial(pretrained.llama_cpp_generation, precision=x) for x in ("fp32", "int8")},
+}
+WORK |= ON_CPU
 GPU_ONLY = ["base-step-16"]  # transformers needs 40 GB for it
-NOT_QUICK = ["base-step-16", "finetune-shuffled", "finetune-sorted", "generate-64", "scoring"]
+NOT_QUICK = ["base-step-16", "finetune-shuffled", "finetune-sorted", "generate-64", "scoring", *ON_CPU]
 SHORTEST_TIMING = 0.5  # seconds; quicker work is repeated
 
 
 def seconds(work, device, repeats=1):
     started = time.perf_counter()
     for _ in range(repeats):
-        work()
+        if isinstance(result := work(), workloads.Seconds):
+            return result
     if device.type != "cpu":
         torch.accelerator.synchronize()
     return (time.perf_counter() - started) / repeats
@@ -95,7 +114,7 @@ def spread(values, unit=""):
 
 
 def show(*cells):
-    print("".join(f"{cell:{width}}" for cell, width in zip(cells, (19, 28, 28, 20, 1), strict=False)), flush=True)
+    print("".join(f"{cell:{width}}" for cell, width in zip(cells, (19, 28, 28, 20, 24, 1), strict=False)), flush=True)
 
 
 def compare(name, work, device, dtype, n_rounds):
@@ -109,11 +128,34 @@ def compare(name, work, device, dtype, n_rounds):
     ours, theirs, rates = zip(*rounds, strict=True)
     rate, ratios = statistics.median(rates), [peer / own for own, peer, _ in rounds]
     share = f"{work.flops / statistics.median(ours) / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s"
-    show(name, spread(ours, " s"), spread(theirs, " s"), spread(ratios, "×"), share)
+    show(name, spread(ours, " s"), spread(theirs, " s"), spread(ratios, "×"), share, work.peer)
+    if work.note:
+        print(f"  {work.note}")
     if work.forwards:
         own, peer = (bytes_kept(forward) / 1e9 for forward in work.forwards)
         show("  activations", f"{own:.2f} GB", f"{peer:.2f} GB", f"{peer / own:.2f}×")
     work.close()
+
+
+def lacking(name):
+    """What a row needs and does not find here."""
+    package = {"minilm": "sentence_transformers", "ctranslate2": "ctranslate2", "llama.cpp": "gguf"}.get(
+        name.split("-")[0]
+    )
+    if package and not find_spec(package):
+        return package
+    if name.startswith("llama.cpp") and not shutil.which("llama-bench"):
+        return "llama-bench"
+    return "a processor with bf16 instructions" if name == "bert-bf16" and not library.has_bf16() else None
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    fields = dict(
+        re.findall(r"^(model name|cpu family)\s*: (.*)", info.read_text() if info.exists() else "", re.MULTILINE)
+    )
+    name = f"{fields['model name']} (family {fields['cpu family']})" if len(fields) == 2 else platform.processor()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def time_help():
@@ -136,22 +178,26 @@ def main():
         parser.error("--sentences and --tokenizer go together")
     if args.stock_allocator:
         mock.patch.object(allocator, "_glibc", return_value=None).start()
-    left_out = NOT_QUICK * args.quick + GPU_ONLY * (args.device.type != "cuda")
+    left_out = (
+        NOT_QUICK * args.quick + GPU_ONLY * (args.device.type != "cuda") + [*ON_CPU] * (args.device.type != "cpu")
+    )
     n_rounds, dtype = args.rounds or (2 if args.quick else 5), {"fp32": torch.float32, "bf16": torch.bfloat16}
     setting = workloads.Setting(
         LoadOptions(device=args.device, precision=args.precision), args.sentences, args.tokenizer
     )
 
     transformers.logging.set_verbosity_error()
-    where = torch.cuda.get_device_name() if args.device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    where = torch.cuda.get_device_name() if args.device.type == "cuda" else processor()
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, {args.precision}")
     if args.device.type == "cpu":
-        print(f"permlm's compiled kernels are {'in use' if library.LIBRARY else 'not in use'}")
+        print(f"permlm's compiled kernels: {Path(library.LIBRARY._name).name if library.LIBRARY else 'not in use'}")
     print(f"Medians of {n_rounds} rounds after a warm-up, with their range\n")
-    show("", "permlm", "transformers", "ratio", "our share")
+    show("", "permlm", "peer", "ratio", "our share")
     for name in args.only or [name for name in [*WORK, "help"] if name not in left_out]:
         if name == "help":
             time_help()
+        elif needed := lacking(name):
+            show(name, f"left out: it needs {needed}")
         else:
             compare(name, WORK[name](setting), args.device, dtype[args.precision], n_rounds)
             gc.collect()

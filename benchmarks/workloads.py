@@ -48,6 +48,12 @@ class Work(NamedTuple):
     flops: float  # of the matrix products that the work cannot do without
     forwards: tuple[Callable, Callable] | None = None  # each side's forward pass alone, which returns its loss
     close: Callable = lambda: None
+    peer: str = "transformers"
+    note: str = ""
+
+
+class Seconds(float):
+    """What work gives that has timed itself."""
 
 
 @dataclass(frozen=True)
@@ -163,14 +169,16 @@ def finetuning(setting, sort_theirs, rows=32):
     )
 
 
-def generation(setting, n_tokens):
-    """Greedy, after a prompt of 128 tokens, whose reading is included."""
+def generation(setting, n_tokens, precision=None):
+    """Greedy, after a prompt of 128 tokens, whose reading is included. `precision` is for our side alone."""
     model, peer = models(setting, "base")
+    as_set = model.autocast()
+    model.place(model.network.device, precision or setting.options.precision)
     lm, prompt, config = LanguageModel(model), text_of(128), model.network.config
     ids = torch.tensor([lm.tokenizer.encode(prompt)], device=model.network.device)
     return Work(
         lambda: lm.generate(prompt, n_tokens, min_tokens=n_tokens),
-        model.autocast()(lambda: peer.generate(ids, do_sample=False, max_new_tokens=n_tokens, min_new_tokens=n_tokens)),
+        as_set(lambda: peer.generate(ids, do_sample=False, max_new_tokens=n_tokens, min_new_tokens=n_tokens)),
         forward_flops(config, 128, 1) + sum(forward_flops(config, 1, 1, 128 + n) for n in range(1, n_tokens)),
     )
 
@@ -183,7 +191,7 @@ def scoring(setting, rows, length):
     mapping = torch.eye(length, device=device).expand(rows, -1, -1)
 
     def theirs():
-        with model.evaluating():
+        with torch.inference_mode(), model.autocast():
             logits = peer(ids, perm_mask=blocked, target_mapping=mapping, use_mems=False).logits
             return logits.log_softmax(-1).gather(2, ids[..., None]).sum((1, 2)).tolist()
 
@@ -195,6 +203,6 @@ def encoding(setting, rows, length):
     ids = torch.randint(32_000, (rows, length), device=model.network.device)
     return Work(
         model.evaluating()(lambda: model.network(Batch(ids))),
-        model.evaluating()(lambda: peer.transformer(ids, use_mems=False)),
+        torch.inference_mode()(model.autocast()(lambda: peer.transformer(ids, use_mems=False))),
         rows * forward_flops(model.network.config, length),
     )

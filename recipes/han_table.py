@@ -1,6 +1,6 @@
 """Make the table of Chinese characters' sounds and shapes that `correct` uses, from Unicode's Unihan database.
 
-python recipes/han_table.py Unihan_Readings.txt Unihan_DictionaryLikeData.txt Unihan_OtherMappings.txt
+python recipes/han_table.py Unihan_{Readings,DictionaryLikeData,OtherMappings,IRGSources}.txt
 """
 
 import argparse
@@ -28,15 +28,12 @@ def main():
     for path in parser.parse_args().files:
         for code, name, value in re.findall(r"^U\+(\w+)\t(\w+)\t(.*)", path.read_text(encoding="utf-8"), re.MULTILINE):
             characters[chr(int(code, 16))][name] = value
-    rows = ["character\tpinyin\tcangjie\tcorners\tphonetic"]
+    rows = ["character\tpinyin\tcangjie\tcorners\tphonetic\tstrokes"]
     for character, fields in sorted(characters.items()):
         if any(name in fields for name in COMMON) or fields.get("kBigFive", "Z") <= LAST_COMMON_BIG5:
             corners, series = fields.get("kFourCornerCode", "")[:4], re.findall(r"\d+", fields.get("kPhonetic", ""))
-            rows.append(
-                "\t".join(
-                    [character, " ".join(syllables(fields)), fields.get("kCangjie", ""), corners, " ".join(series)]
-                )
-            )
+            shape = [fields.get("kCangjie", ""), corners, " ".join(series), fields["kTotalStrokes"].split()[0]]
+            rows.append("\t".join([character, " ".join(syllables(fields)), *shape]))
     TABLE.write_text("\n".join(rows) + "\n", encoding="utf-8")
 
 

@@ -135,9 +135,14 @@ class LoadOptions(Options):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
     precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "int8"] | None = None
-    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and cannot train. Default: fp32."""
+    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and cannot train.
+
+    Default: fp32; for a new run on a GPU that has it, bf16.
+    """
     revision: str | None = None
     """Branch, tag or commit of a Hugging Face model."""
+    compile: bool | None = None
+    """On CUDA, use Triton attention and CUDA graphs. In training, also run the layers through torch.compile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,8 +221,6 @@ class TrainingOptions(LoadOptions):
     """Steps between held-out evaluations."""
     recompute: bool | None = None
     """Activation checkpointing: run each layer again in the backward pass, to save memory."""
-    compile: bool | None = None
-    """Run the layers through torch.compile."""
     tensorboard: bool | None = None
     """Also log to DIR/tensorboard."""
     config: str | None = None

@@ -17,7 +17,12 @@ from permlm.training.plan import read_options
 
 
 def load(
-    model: PathLike, *, device: str = "auto", precision: str = "fp32", revision: str | None = None
+    model: PathLike,
+    *,
+    device: str = "auto",
+    precision: str = "fp32",
+    revision: str | None = None,
+    compile: bool = False,
 ) -> LanguageModel:
     """Open a model.
 
@@ -27,14 +32,16 @@ def load(
         device: "cpu", "cuda", "cuda:N" or "mps". "auto" takes the best there is.
         precision: Of the arithmetic: "fp32", "bf16", "fp16" or "int8". The weights stay float32.
         revision: A branch, tag or commit of a Hugging Face model.
+        compile: On CUDA, use the Triton attention, and replay decoding steps as graphs.
 
     Example:
         >>> permlm.load("run", device="cpu").network.config.n_layers
         2
     """
-    options = LoadOptions.of({"device": device, "precision": precision, "revision": revision})
+    options = LoadOptions.of({"device": device, "precision": precision, "revision": revision, "compile": compile})
     found = find_device(options.device)
-    return LanguageModel(load_model(os.fspath(model), revision).place(found, options.precision))
+    loaded = load_model(os.fspath(model), revision).place(found, options.precision)
+    return LanguageModel(loaded.compile() if options.compile else loaded)
 
 
 def prepare(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: Any) -> Path:

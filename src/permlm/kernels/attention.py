@@ -27,21 +27,21 @@ def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Atten
     operands = [query_BNQH, *operands_of(self, seen)]
     if not native.can_attend(operands, layout) or self.right_gate is not None:
         return tiled(self, query_BNQH, seen, layout)
-    return native.attend(operands, layout, _rate(self)), None
+    return native.attend(operands, layout, dropout_rate(self)), None
 
 
 def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
     if self.right_gate is not None:
         return fused(self, query_BNQH, seen, layout)
-    return _finished(attend_tiled(terms_of(self, query_BNQH, seen, layout), layout, _rate(self)), layout)
+    return _finished(attend_tiled(terms_of(self, query_BNQH, seen, layout), layout, dropout_rate(self)), layout)
 
 
 def fused(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
     terms = terms_of(self, query_BNQH, seen, layout)
-    return _finished(attend_fused(terms, layout, _rate(self), self.right_gate), layout)
+    return _finished(attend_fused(terms, layout, dropout_rate(self), self.right_gate), layout)
 
 
-def _rate(attention: Attention) -> float:
+def dropout_rate(attention: Attention) -> float:
     return attention.dropout.p if attention.dropout.training else 0.0
 
 

@@ -10,18 +10,19 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from permlm.kernels import apply_kernels, remove_kernels
-from permlm.kernels.attention import fused
+from permlm.kernels.cuda.attention import checked_attention
 from permlm.model.layer import Layer
 from permlm.model.network import Network
 
 
 @contextmanager
-def wrapped_layers(network: Network, *, compile: bool, recompute: bool) -> Iterator[None]:
+def wrapped_layers(network: Network, dtype: torch.dtype, *, compile: bool, recompute: bool) -> Iterator[None]:
     """For a network that has its kernels."""
     layers = list(network.layers) if compile or recompute else []
+    attend = checked_attention(network, dtype) if compile else None
     try:
         for layer in layers:
-            forward = _compiled(layer) if compile else layer.forward
+            forward = _compiled(layer, attend) if attend else layer.forward
             layer.forward = partial(_recomputed, layer, forward) if recompute else forward
         yield
     finally:
@@ -29,10 +30,10 @@ def wrapped_layers(network: Network, *, compile: bool, recompute: bool) -> Itera
             apply_kernels(layer)
 
 
-def _compiled(layer: Layer) -> Callable[..., Any]:
+def _compiled(layer: Layer, attend: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler fuses the plain code itself. Given each layer's own overrides, it would compile each layer anew."""
     remove_kernels(layer)
-    vars(layer.attention)["attend"] = MethodType(fused, layer.attention)
+    vars(layer.attention)["attend"] = MethodType(attend, layer.attention)
     return torch.compile(layer.forward)
 
 

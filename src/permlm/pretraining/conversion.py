@@ -20,13 +20,12 @@ from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.spans import word_starts
 from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher
-from permlm.pretraining.windows import Instance, Window, Windows
+from permlm.pretraining.windows import LINE_SEARCH, Instance, Window, Windows
 from permlm.runtime.model import Model
 from permlm.training.job import TrainingBatch
 
 _TEXTS_IN_A_ROW = (1, 2, 2, 4, 4, 4, 8)
 _SHORTEST_TEXT = 12  # tokens
-_LINE_SEARCH = 512  # tokens
 _GAP_WEIGHT = 4  # of a target in a gap, of which there are few
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -91,7 +90,7 @@ class ConversionJob(PretrainingJob):
         windows = self.windows
         shift = np.random.default_rng(windows.seed).random()
         start = int((shift + number * _GOLDEN) % 1 * len(windows.stream))
-        ahead = windows.stream.read(start, _LINE_SEARCH)
+        ahead = windows.stream.read(start, LINE_SEARCH)
         line_ends = np.flatnonzero(windows.ends_line(ahead))
         if len(line_ends) and rng.random() < 0.8:
             return start + int(line_ends[0]) + 1

@@ -20,7 +20,7 @@ class PretrainingJob(Job):
     def __init__(self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray | None = None) -> None:
         super().__init__(model)
         self.windows, self.held_out, self.unigram = windows, held_out, unigram
-        self.mem_len = windows.recipe.mem_len
+        self.mem_len, self.has_fixed_shapes = windows.recipe.mem_len, windows.has_fixed_shapes
         self.probe: Probe | None = None
         self.label_noise = 0.0
 

@@ -14,6 +14,7 @@ from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.config import NetworkConfig
 from permlm.model.objectives import objective_named
+from permlm.pretraining.batched_windows import BatchedWindows
 from permlm.pretraining.conversion import ConversionJob, Mix
 from permlm.pretraining.data import DataMaker, TextSource
 from permlm.pretraining.heldout import HeldOut
@@ -93,6 +94,11 @@ def _set_up(
         warm_start(model.network, data, small.vector_length if small else None)
     if options.lora:
         adapt(model, start, options.lora)
+    # Only an accelerator outruns the drawing of one row at a time. A run keeps its way, so that its batches stay.
+    can_batch = device.type != "cpu" and recipe.objective == "plm" and not config.placeholders and not mix
+    is_batched = run.stored("batched draws") if run.started else can_batch
+    world.first(lambda: run.bind({"batched draws": is_batched}))
+    options = replace(options, precision=world.first(lambda: run.precision(options.precision, device)))
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
     teachers = _teachers(model, start, device, options) if mix and start else []
     model.place(device, options.precision)
@@ -100,7 +106,9 @@ def _set_up(
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
     model.card = {"settings": {name: value for name, value in settings.items() if value is not None}}
 
-    windows = Windows(data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed)
+    windows = (BatchedWindows if is_batched else Windows)(
+        data.training, data.tokenizer, recipe, model.framed, plan.batch_size, plan.seed
+    )
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (config.width * config.n_layers)))
     held_out = HeldOut(model, data.held_out, recipe.seq_len, max_tokens, small.held_out_tokens if small else 0)
     parts = model, windows, held_out, unigram

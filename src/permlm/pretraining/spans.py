@@ -1,27 +1,36 @@
 """Which tokens of a window are predicted."""
 
+from typing import Any
+
 import numpy as np
 
 from permlm.text.tokenizer import Tokenizer
 
-_SPAN_WORDS = np.arange(1, 6)
+LONGEST_SPAN = 5  # words
+_SPAN_WORDS = np.arange(1, LONGEST_SPAN + 1)
 _SPAN_ODDS = np.cumsum(1 / _SPAN_WORDS) / np.sum(1 / _SPAN_WORDS)  # a span of n words is 1/n as likely as one word
 _LONGEST_WORD = 16  # tokens; anything longer, such as a protein, is not a word
 
 
-def word_starts(tokens: np.ndarray, tokenizer: Tokenizer, backwards: bool = False) -> np.ndarray:
-    """True at the first token of each word. Where the script has no spaces, every token is a word."""
-    left, right = (tokens[1:], tokens[:-1]) if backwards else (tokens[:-1], tokens[1:])
-    starts = np.concatenate([[True], ~(tokenizer.spacing.open_ended[left] & tokenizer.spacing.suffix[right])])
-    word = starts.cumsum()
-    return starts | (np.bincount(word)[word] > _LONGEST_WORD)
+def word_starts(tokens: np.ndarray, tokenizer: Tokenizer, backwards: Any = False) -> np.ndarray:
+    """True at the first token of each word, along the last axis. Where the script has no spaces, every token is one."""
+    first, second = tokens[..., :-1], tokens[..., 1:]
+    left, right = np.where(backwards, second, first), np.where(backwards, first, second)
+    starts = np.ones(tokens.shape, dtype=bool)
+    starts[..., 1:] = ~(tokenizer.spacing.open_ended[left] & tokenizer.spacing.suffix[right])
+    word = starts.cumsum().reshape(tokens.shape)
+    return starts | (np.bincount(word.ravel())[word] > _LONGEST_WORD)
+
+
+def span_lengths(uniform: np.ndarray) -> np.ndarray:
+    return _SPAN_WORDS[_SPAN_ODDS.searchsorted(uniform)]
 
 
 def choose_spans(rng: np.random.Generator, starts: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` allowed indices, in spans of one to five whole words."""
     edges = [*np.flatnonzero(starts).tolist(), len(starts)]
     free = np.logical_and.reduceat(allowed, edges[:-1]).tolist()
-    lengths = _SPAN_WORDS[_SPAN_ODDS.searchsorted(rng.random(len(free)))].tolist()
+    lengths = span_lengths(rng.random(len(free))).tolist()
     chosen: list[int] = []
     for first, length in zip(rng.permutation(len(free)).tolist(), lengths, strict=True):
         for word in range(first, min(first + length, len(free))):

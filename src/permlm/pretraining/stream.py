@@ -20,7 +20,10 @@ class Stream:
         return int(self._ends[-1])
 
     def read(self, start: int, length: int, direction: int = 1) -> np.ndarray:
-        index = (start + direction * np.arange(length)) % len(self)
+        return self.at(start + direction * np.arange(length))
+
+    def at(self, index: np.ndarray) -> np.ndarray:
+        index = index % len(self)
         return self._tokens[index + self._shifts[self._ends.searchsorted(index, side="right")]].astype(np.int64)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from permlm.text.tokenizer import Tokenizer
 from permlm.training.job import TrainingBatch
 
 _SHORTEST_LANE = 64  # steps for which a row reads on, however small the corpus
-_LINE_SEARCH = 512  # tokens
+LINE_SEARCH = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,14 @@ class Instance:
     targets: np.ndarray
 
 
+@lru_cache(4)
+def _shift(seed: int, epoch: int, length: int) -> int:
+    return int(np.random.default_rng([seed, epoch]).integers(length))
+
+
 class Windows:
+    has_fixed_shapes = False
+
     def __init__(
         self, stream: Stream, tokenizer: Tokenizer, recipe: Recipe, framed: bool, rows: int, seed: int
     ) -> None:
@@ -66,18 +73,21 @@ class Windows:
     def instance(self, step: int, row: int) -> Instance:
         rng, recipe = np.random.default_rng([self.seed, step, row]), self.recipe
         backwards = recipe.reversed_rows and 2 * row >= self.n_rows
-        start, fresh = self._lane(step, row, backwards) if recipe.mem_len else (self._shuffled(step, row), False)
+        start, fresh = self.start(step, row, backwards)
         simple = self.objective.uses_query_stream and not recipe.two_segments and not recipe.reuse_len
         if simple and rng.random() < recipe.run_share:
             return self._run(rng, start, backwards, fresh)
         window = self._two_segments(rng, start, backwards) if recipe.two_segments else self.window(start, backwards)
         return self.pose(rng, replace(window, fresh=fresh))
 
+    def start(self, step: int, row: int, backwards: bool) -> tuple[int, bool]:
+        """Where a row reads, and whether that is somewhere new."""
+        return self._lane(step, row, backwards) if self.recipe.mem_len else (self._shuffled(step, row), False)
+
     def _lane(self, step: int, row: int, backwards: bool) -> tuple[int, bool]:
         """With memory each row reads on through its own share of the stream, which is dealt anew each epoch."""
         epoch, turn = divmod(step, max(_SHORTEST_LANE, math.ceil(self.steps_per_epoch)))
-        shift = int(np.random.default_rng([self.seed, epoch]).integers(len(self.stream)))
-        start = shift + (row + backwards) * len(self.stream) // self.n_rows
+        start = _shift(self.seed, epoch, len(self.stream)) + (row + backwards) * len(self.stream) // self.n_rows
         return start + (-1 if backwards else 1) * turn * self.stride, turn == 0
 
     def _shuffled(self, step: int, row: int) -> int:
@@ -87,8 +97,7 @@ class Windows:
         jump = round(n_windows * 0.6180339887)
         while math.gcd(jump, n_windows) != 1:
             jump += 1
-        shift = int(np.random.default_rng([self.seed, epoch]).integers(len(self.stream)))
-        return shift + index * jump % n_windows * self.stride
+        return _shift(self.seed, epoch, len(self.stream)) + index * jump % n_windows * self.stride
 
     def window(self, start: int, backwards: bool = False, length: int | None = None) -> Window:
         tokens = self.stream.read(start, length or self.n_text, -1 if backwards else 1)
@@ -142,7 +151,7 @@ class Windows:
         count = min(self.recipe.n_targets, length - 1 - self.framed)
         first = 1 if rng.random() < 0.6 else int(rng.integers(1, length - self.framed - count + 1))
         if first == 1 and not self.recipe.mem_len and not backwards:
-            line_ends = np.flatnonzero(self.ends_line(self.stream.read(start, _LINE_SEARCH)))
+            line_ends = np.flatnonzero(self.ends_line(self.stream.read(start, LINE_SEARCH)))
             if len(line_ends) and (self.framed or rng.random() < 0.5):
                 start += int(rng.choice(line_ends)) + self.framed
         targets = np.arange(first, first + count)

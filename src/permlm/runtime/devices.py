@@ -31,6 +31,10 @@ def find_device(name: str | None) -> torch.device:
     return torch.device(kind)
 
 
+def training_precision(device: torch.device) -> str:
+    return "bf16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+
+
 @contextmanager
 def explaining_out_of_memory(remedy: str) -> Iterator[None]:
     try:

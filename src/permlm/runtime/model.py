@@ -12,9 +12,13 @@ from permlm.console import say
 from permlm.errors import FormatError
 from permlm.kernels import apply_kernels
 from permlm.kernels.cpu import native
+from permlm.kernels.cuda import graphs
+from permlm.kernels.cuda.attention import checked_attention
+from permlm.kernels.cuda.decoding import FEWEST_STEPS, ReplayedDecoder
+from permlm.kernels.overrides import override
 from permlm.kernels.precision import answering_in
 from permlm.model.batch import Batch
-from permlm.model.decoding import Decoder, DecodeState
+from permlm.model.decoding import CachedDecoder, Decoder, DecodeState
 from permlm.model.heads import TaskHead
 from permlm.model.memory import Memory
 from permlm.model.network import Network
@@ -81,6 +85,7 @@ class Model:
     dtype: torch.dtype = torch.float32  # of the arithmetic
     base: Base | None = None  # while adapters are trained over weights that have a name
     embedding: Embedding | None = None
+    replays: bool = False  # its decoding steps, as CUDA graphs
     in_training: bool = False  # its weights change between evaluations, so no rounded copy of them is kept
 
     def modules(self) -> nn.ModuleDict:
@@ -119,6 +124,15 @@ class Model:
             keep_freed_memory(FOR_INFERENCE)
         return self
 
+    def compile(self) -> Self:
+        """Switch on the Triton attention and the CUDA graphs. A CPU has its compiled kernels anyway."""
+        self.replays = graphs.can_record(self.network.device)
+        if self.replays and self.network.config.relative:
+            attend = checked_attention(self.network, torch.float32 if self.dtype == torch.int8 else self.dtype)
+            for layer in self.network.layers:
+                override(layer.attention, "attend", attend)
+        return self
+
     def send(self, tensors: Movable) -> Movable:
         """A tensor or a batch on the model's device. A GPU need not finish its earlier work first."""
         device = self.network.device
@@ -129,7 +143,9 @@ class Model:
         return self.objective.target_states(self.network, self.send(batch), self.tokenizer.special.mask, memory)
 
     def decoder(self, rows: list[DecodeState], memory: Memory | None = None) -> Decoder:
-        return self.objective.decoder(self.network, rows, self.tokenizer.special.mask, memory)
+        decoder = self.objective.decoder(self.network, rows, self.tokenizer.special.mask, memory)
+        is_long = self.replays and len(rows[0].targets) >= FEWEST_STEPS
+        return ReplayedDecoder(decoder) if is_long and isinstance(decoder, CachedDecoder) else decoder
 
     def log_probs(self, states: Tensor) -> Tensor:
         return self.network.logits(states).float().log_softmax(-1)

@@ -42,7 +42,9 @@ def train(job: Job, plan: Plan, run: Run, world: World) -> Counters:
     folder, run.worth_keeping = run.folder, True
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
-        stack.enter_context(wrapped_layers(job.model.network, compile=plan.compile, recompute=plan.recompute))
+        stack.enter_context(
+            wrapped_layers(job.model.network, job.model.dtype, compile=plan.compile, recompute=plan.recompute)
+        )
         loop = _Loop(job, plan, folder, world)
         stack.callback(loop.close)
         if loop.progress >= 1:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 
 from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.folder import MODEL_FILE
 from permlm.model.config import NetworkConfig
+from permlm.runtime.devices import training_precision
 from permlm.settings import flag
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
 from permlm.training.checkpoints import saved_steps
@@ -55,6 +57,15 @@ class Run:
     def stored(self, name: str) -> Any:
         """A setting of a run that has started, or None."""
         return self._header()["identity"].get(name) if self.started else None
+
+    def precision(self, given: Any, device: torch.device) -> Any:
+        """The one that was given; or else the one in which it stopped, or for a new run the device's best."""
+        header = self._header()
+        earlier = header.get("precision", "fp32")
+        precision = given or (earlier if self.started else training_precision(device))
+        if precision != earlier:
+            write_json(self.folder / RUN_FILE, header | {"precision": precision})
+        return precision
 
     def continuing(self, config: NetworkConfig) -> NetworkConfig:
         """A run that has started keeps what its recipe chose then, even if this release would choose otherwise."""

@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from permlm.errors import SettingsError, TrainingError
+from permlm.kernels.cuda import graphs
 from permlm.model.memory import Memory
 from permlm.runtime.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
 from permlm.runtime.determinism import seed_generators
 from permlm.training.job import Job, TrainingBatch
 from permlm.training.optimizer import Optimizer
 from permlm.training.plan import Plan
+from permlm.training.replay import ReplayedPasses
 from permlm.training.world import World
 
 # Tokens × width × layers in a default micro-batch: on a CPU two rows of 512 at `base` size, about 2 GB.
@@ -45,6 +47,8 @@ class Updater:
         if world.size > 1:
             # Looking for unused weights also keeps the buckets, and so the order of sums, the same after a resume.
             self.module = DistributedDataParallel(job, find_unused_parameters=True)
+        replays = plan.compile and job.has_fixed_shapes and world.size == 1 and graphs.can_record(self.device)
+        self.replayed = ReplayedPasses(job, self.optimizer) if replays and not plan.recompute else None
         # A CPU has no idle cores to work ahead with.
         self.prefetcher = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[tuple[range, TrainingBatch]]]] = {}
@@ -59,12 +63,11 @@ class Updater:
         seed_generators(int(seed), self.device)
         total, memories = torch.zeros((), device=self.device), []
         for rows, batch in batches:
+            # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
             waits = isinstance(self.module, DistributedDataParallel) and rows is not batches[-1][0]
             with self.module.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                with self.job.model.autocast():
-                    loss, memory = self.module(self.job.model.send(batch), self._memory_of(rows))
-                # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
-                self.optimizer.backward(loss * (self.world.size / max(weight, 1)))
+                scale = self.world.size / max(weight, 1)
+                loss, memory = (self.replayed or self._passes)(self.job.model.send(batch), self._memory_of(rows), scale)
             total += loss.detach()
             memories += [] if memory is None else [memory]
         # The one place where a step waits for its device: a bad update has to be stopped before it is made.
@@ -77,6 +80,12 @@ class Updater:
             )
         self.memory = Memory.joined(memories) if memories else None
         return Update(mean, int(n_tokens))
+
+    def _passes(self, batch: TrainingBatch, memory: Memory | None, scale: float) -> tuple[Tensor, Memory | None]:
+        with self.job.model.autocast():
+            loss, memory = self.module(batch, memory)
+        self.optimizer.backward(loss * scale)
+        return loss, memory
 
     def _take_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:
         if self.prefetcher is None:

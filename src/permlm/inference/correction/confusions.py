@@ -12,17 +12,18 @@ from permlm.text.tokenizer import Tokenizer
 
 # In nats: how much likelier an edit must make the text. It stands for how rare the mistake is.
 COSTS = {
-    "same sound": 1.5,
+    "same sound": 2.0,
     "near sound": 4.5,
-    "like initial": 7.0,
+    "like initial": 6.5,
     "shape": 7.0,
     "pronoun": 7.0,
-    "pinyin letter": 10.5,
-    "any character": 17.0,
-    "one letter": 6.0,
-    "two letters": 9.0,
+    "pinyin letter": 9.5,
+    "any character": 14.0,
+    "neighbours": 2.0,  # more, for two at once
+    "one letter": 6.5,
+    "two letters": 9.5,
     "name": 6.0,  # more, for a capitalised word that is rare or inside a sentence
-    "missing": 6.5,
+    "missing": 7.5,
     "doubled": 7.0,
 }
 is_han = regex.compile(r"\p{Han}+").fullmatch

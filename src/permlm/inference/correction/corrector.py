@@ -31,7 +31,7 @@ from permlm.text.unknown import UnknownTokens
 _BLOCK = 32  # texts, and passages, that are batched together
 _UNITS_A_SUSPECT = 12
 _LEAST_SUSPICION, _ANY_DOUBT = -12.5, 9.0
-_DOUBT = 0.6  # times a replacement's own surprise is added to its cost: in a name or a rare term, nothing is likely
+_DOUBT = 0.4  # times a replacement's own surprise is added to its cost: in a name or a rare term, nothing is likely
 _AROUND, _AFTER = 2, 10  # tokens that are scored with an edit: on each side, or for a decoder, after it
 _SURE = 3.0  # nats by which a replacement beats its cost, past which nothing else is tried there
 _SURPRISING = -6.0  # the log-probability of a unit that no single replacement explains, below which more is tried
@@ -194,7 +194,7 @@ class Corrector:
             decoder.select(model.send(torch.zeros(len(tokens), dtype=torch.long)))
             decoder.advance(model.send(torch.tensor(tokens)))
             joint_BV = firsts_V[tokens, None] + model.log_probs(decoder.states_BD).cpu().numpy()
-        costs_BV = first.costs_V[tokens, None] + second.costs_V - _DOUBT * joint_BV
+        costs_BV = first.costs_V[tokens, None] + second.costs_V + COSTS["neighbours"] - _DOUBT * joint_BV
         row, token = map(int, np.unravel_index((joint_BV - costs_BV).argmax(), costs_BV.shape))
         gain, cost = float(joint_BV[row, token] - joint_BV[0, typed[1]]), float(costs_BV[row, token])
         return _Proposal(

@@ -46,7 +46,8 @@ def finetune(name: str | None, data: Source, task_name: TaskName, out: Path, opt
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
         seed_generators(options.seed or 0, device)
-        job, plan, fingerprints = _set_up(name, data, task_named(task_name), options, run, device)
+        precision = world.first(lambda: run.precision(options.precision, device))
+        job, plan, fingerprints = _set_up(name, data, task_named(task_name), options, run, device, precision)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
     return load_model(str(out.resolve())).place(device, options.precision)
@@ -67,7 +68,13 @@ def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> N
 
 
 def _set_up(
-    name: str | None, data: Source, kind: type[Task], options: FinetuneOptions, run: Run, device: torch.device
+    name: str | None,
+    data: Source,
+    kind: type[Task],
+    options: FinetuneOptions,
+    run: Run,
+    device: torch.device,
+    precision: str,
 ) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
     examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
     DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
@@ -82,7 +89,7 @@ def _set_up(
     model = _with_head(model, head, options)
     if options.lora:
         adapt(model, start, options.lora)
-    model.place(device, options.precision)
+    model.place(device, precision)
     assert model.head is not None
 
     n_read = len(examples)
