@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/kernels/cpu/native/*.[ch])
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-report
 
 demo: .venv/.runtime
 	$(BIN)/permlm demo
@@ -19,6 +19,9 @@ lint: .venv/.development
 
 bench: .venv/.development
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+gpu-report: .venv/.development
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

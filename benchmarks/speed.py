@@ -33,6 +33,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from permlm.kernels.cpu.native import library
+from permlm.pretraining.recipes import Recipe
 from permlm.runtime import allocator
 from permlm.settings import LoadOptions
 
@@ -49,6 +50,10 @@ WORK = {
     "generate-32": partial(workloads.generation, n_tokens=32),
     "generate-64": partial(workloads.generation, n_tokens=64),
     "scoring": partial(workloads.scoring, rows=32, length=64),
+    "batches-fast": partial(workloads.batch_making, recipe=Recipe("plm", 128, 1 / 2, run_share=0.25), rows=64),
+    "batches-paper": partial(
+        workloads.batch_making, recipe=Recipe("plm", 512, 1 / 6, True, 384, 256, True, True), rows=16
+    ),
 }
 ON_CPU = {
     "generate-int8": partial(workloads.generation, n_tokens=32, precision="int8"),
@@ -171,6 +176,8 @@ def main():
     parser.add_argument("--rounds", type=int, choices=range(1, 50), metavar="N")
     parser.add_argument("--only", nargs="+", choices=[*WORK, "help"])
     parser.add_argument("--stock-allocator", action="store_true", help="neither side gets permlm's malloc setting")
+    parser.add_argument("--compile", action="store_true", help="our training steps and generation")
+    parser.add_argument("--compile-peer", action="store_true", help="transformers' layers, in training steps")
     parser.add_argument("--sentences")
     parser.add_argument("--tokenizer")
     args = parser.parse_args()
@@ -183,10 +190,14 @@ def main():
     )
     n_rounds, dtype = args.rounds or (2 if args.quick else 5), {"fp32": torch.float32, "bf16": torch.bfloat16}
     setting = workloads.Setting(
-        LoadOptions(device=args.device, precision=args.precision), args.sentences, args.tokenizer
+        LoadOptions(device=args.device, precision=args.precision, compile=args.compile),
+        args.sentences,
+        args.tokenizer,
+        args.compile_peer,
     )
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     where = torch.cuda.get_device_name() if args.device.type == "cuda" else processor()
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, {args.precision}")
     if args.device.type == "cpu":

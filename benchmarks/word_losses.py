@@ -47,8 +47,9 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--passages", required=True)
     parser.add_argument("--stories")
+    parser.add_argument("--precision", default="fp32")
     args = parser.parse_args()
-    model, rng = permlm.load(args.model)._model, random.Random(0)
+    model, rng = permlm.load(args.model, precision=args.precision)._model, random.Random(0)
     passages = [(row["text"].split(" "), set(row["hidden"])) for row in rows(args.passages)]
     stories = [" ".join(row["sentences"]).split() for row in (rows(args.stories)[:40] if args.stories else [])]
     cuts = [rng.randrange(2, len(words) - 5) for words in stories]

@@ -7,6 +7,7 @@ masks and batches built beforehand, and the same fused AdamW. Our side runs the 
 import csv
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,10 +19,12 @@ import transformers
 from permlm.api import LanguageModel
 from permlm.formats.families.xlnet import XLNet
 from permlm.formats.loading import load_tokenizer
+from permlm.kernels.wrappers import wrapped_layers
 from permlm.model.batch import Batch
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.network import Network
+from permlm.pretraining.batched_windows import BatchedWindows
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.recipes import Recipe
@@ -61,6 +64,7 @@ class Setting:
     options: LoadOptions
     sentences: str | None = None  # a TSV file like SST-2's
     tokenizer: str | None = None  # that gives those sentences their lengths
+    compile_peer: bool = False  # its layers, in a training step
 
 
 def models(setting, size, vocab_size=32_000, kind=transformers.XLNetLMHeadModel, **theirs):
@@ -86,9 +90,9 @@ def forward_flops(config, n_tokens, n_targets=0, n_keys=None, n_remembered=0):
     return 2 * width * (n_queries * each_query + keys_and_values + n_targets * config.vocab_size)
 
 
-def updater_of(job, rows):
+def updater_of(job, rows, compile=False):
     plan = Plan(batch_size=rows, optimizer="adamw", lr=1e-5, warmup=0, cooldown=1, weight_decay=0.01, steps=1)
-    return Updater(job.train(), plan, World())
+    return Updater(job.train(), replace(plan, compile=compile), World())
 
 
 def peer_inputs(batch):
@@ -114,9 +118,16 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
     recipe = Recipe("plm", seq_len, 1 / 6, True, mem_len, seq_len // 2, two_segments=True, reversed_rows=True)
     model, peer = models(setting, size, vocab_size, mem_len=mem_len, reuse_len=recipe.reuse_len, bi_data=True)
     stream, device = Stream(np.array(model.tokenizer.encode(text_of(100_000)))), model.network.device
-    windows = Windows(stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0)
+    windows = (Windows if device.type == "cpu" else BatchedWindows)(
+        stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0
+    )
     job = PretrainingJob(model, windows, HeldOut(model, stream, seq_len))
-    updater, steps = updater_of(job, rows), itertools.cycle(range(1, 64))
+    compile, cleanup = bool(setting.options.compile), ExitStack()
+    cleanup.enter_context(wrapped_layers(model.network, model.dtype, compile=compile, recompute=False))
+    updater, steps = updater_of(job, rows, compile), itertools.cycle(range(1, 64))
+    cleanup.callback(updater.close)
+    for layer in peer.transformer.layer if setting.compile_peer else ():
+        layer.compile()
     updater.memory = replace(updater.memory, real=torch.ones_like(updater.memory.real))  # full from the start
 
     batch, update = windows.make_batch(1, range(rows)).to(device), peer_update(peer)
@@ -131,7 +142,28 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
 
     flops = 3 * rows * forward_flops(model.network.config, seq_len, recipe.n_targets, n_remembered=mem_len)
     forwards = model.autocast()(lambda: job(batch, updater.memory)), their_loss
-    return Work(lambda: updater.update(next(steps), 1.0), lambda: update(their_loss()), flops, forwards, updater.close)
+    return Work(
+        lambda: updater.update(next(steps), 1.0),
+        lambda: update(their_loss()),
+        flops,
+        None if compile else forwards,
+        cleanup.close,
+    )
+
+
+def batch_making(setting, recipe, rows):
+    """All rows at once, as for a GPU, beside one row at a time. The words are of one to three tokens."""
+    rng = np.random.default_rng(0)
+    text = " ".join("".join(rng.choice(list("abcdefgh"), length)) for length in rng.integers(1, 6, 50_000))
+    tokenizer = learn_tokenizer([text], VocabularyOptions(vocab_size=500))
+    stream, steps = Stream(np.array(tokenizer.encode(text), dtype=np.uint16)), itertools.count()
+
+    def making(kind):
+        windows = kind(stream, tokenizer, recipe, False, rows, 0)
+        return lambda: windows.make_batch(next(steps), range(rows))
+
+    ours, theirs = making(BatchedWindows), making(Windows)
+    return Work(ours, theirs, 0, peer="one row at a time", note=f"{rows * recipe.seq_len:,} tokens a batch")
 
 
 def sentence_lengths(setting):
@@ -174,7 +206,11 @@ def generation(setting, n_tokens, precision=None):
     model, peer = models(setting, "base")
     as_set = model.autocast()
     model.place(model.network.device, precision or setting.options.precision)
-    lm, prompt, config = LanguageModel(model), text_of(128), model.network.config
+    lm, prompt, config = (
+        LanguageModel(model.compile() if setting.options.compile else model),
+        text_of(128),
+        model.network.config,
+    )
     ids = torch.tensor([lm.tokenizer.encode(prompt)], device=model.network.device)
     return Work(
         lambda: lm.generate(prompt, n_tokens, min_tokens=n_tokens),

@@ -53,3 +53,22 @@ def test_a_step_waits_for_the_gpu_only_to_check_its_loss_and_gradient(tmp_path, 
     monkeypatch.setattr(Updater, "update", watched)
     permlm.pretrain(corpus, tmp_path / "run", **OPTIONS, recipe="paper", precision="bf16", micro_batch=3)
     assert set(waits[1:]) == {1}
+
+
+@pytest.mark.parametrize("check", ["whole_networks", "dropout"])
+def test_the_triton_attention_matches_the_plain_one(check):
+    getattr(pytest.importorskip("triton_checks"), check)("cuda")
+
+
+def test_compiled_training_passes_its_checks_and_follows_the_plain_one(tmp_path, corpus, capsys):
+    options = OPTIONS | {"recipe": "paper", "dropout": 0, "precision": "fp32"}
+    plain, fast = (permlm.pretrain(corpus, tmp_path / str(x), compile=x, **options) for x in (False, True))
+    assert "did not pass" not in capsys.readouterr().err
+    close(fast.evaluate(corpus)["loss"], plain.evaluate(corpus)["loss"], 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_replayed_decoding_passes_its_checks_and_writes_the_same(run, capsys, precision):
+    plain, fast = (permlm.load(run, device="cuda", precision=precision, compile=x) for x in (False, True))
+    assert fast.generate("The cat", 16, min_tokens=16)[:12] == plain.generate("The cat", 16, min_tokens=16)[:12]
+    assert "did not pass" not in capsys.readouterr().err

@@ -12,7 +12,7 @@ from permlm.cli.main import build_app
 from permlm.studies.compare import evaluation
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path for path in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 NEEDS_PUBLIC_DATA = "figures.md"
 LARGE = r" --(size (?!tiny)\S+|(steps|minutes|epochs|batch-size|seq-len|seeds) \S+)"
 TOY = {"pretrain": "--seq-len 16", "finetune": "", "compare": "--seq-len 16 --vocab-size 60"}

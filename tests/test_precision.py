@@ -163,3 +163,18 @@ def test_commands_take_int8_unless_they_train(run, corpus, cli, tmp_path):
     assert cli("generate", run, "The cat", "--max-tokens", 2, "--precision", "int8")[1] == "The cat drinks milk\n"
     status, _, message = cli("pretrain", corpus, "--out", tmp_path / "run", "--precision", "int8")
     assert status == 2 and "int8 cannot train" in message
+
+
+def test_an_onnx_export_in_int8_has_whole_weights_and_does_not_depend_on_its_batch(tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    lm = LanguageModel(placed("int8", "bert", width=64, head_width=32, ff_width=128, n_layers=1))
+    lm.export(tmp_path / "out", "onnx")
+    assert [node.op_type for node in onnx.load(tmp_path / "out/model.onnx").graph.node].count("MatMulNBits") == 6
+    session, ids = runtime.InferenceSession(tmp_path / "out/model.onnx"), torch.randint(9, 20, (3, 12))
+
+    def states(ids):
+        return session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})[0]
+
+    together = torch.from_numpy(states(ids.numpy()))
+    close(together[:1], states(ids[:1].numpy()), 1e-3)
+    assert torch.cosine_similarity(together, lm.network(Batch(ids)).content, dim=2).min() > 0.97

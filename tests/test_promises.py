@@ -41,6 +41,7 @@ def public_functions():
         *functions,
         *methods,
         *of_tokenizer,
+        permlm.Results.to_frame,
         Network.forward,
         Network.logits,
         permlm.Memory.empty,
@@ -81,7 +82,9 @@ def test_the_promised_attributes_and_generates_options_work(run):
     )
 
 
-@pytest.mark.parametrize("public", [*public_functions(), permlm.Batch], ids=lambda public: public.__qualname__)
+@pytest.mark.parametrize(
+    "public", [*public_functions(), permlm.Batch, permlm.Texts], ids=lambda public: public.__qualname__
+)
 def test_each_public_function_documents_its_arguments_and_its_example_runs(public, workspace):
     documented = re.findall(r"^    \**(\w+):", inspect.getdoc(public), re.MULTILINE)
     assert documented == [name for name in inspect.signature(public).parameters if name != "self"]

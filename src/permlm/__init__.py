@@ -20,7 +20,9 @@ if TYPE_CHECKING:
         Batch,
         LanguageModel,
         Memory,
+        Results,
         Row,
+        Texts,
         finetune,
         load,
         prepare,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
         write_predictions,
         write_word_scores,
     )
+    from permlm.studies.explain.study import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,11 +43,14 @@ __all__ = [
     "Memory",
     "NewerFormatError",
     "PermlmError",
+    "Results",
     "Row",
     "SettingsError",
     "StorageError",
+    "Texts",
     "TrainingError",
     "UnsupportedError",
+    "explain",
     "finetune",
     "load",
     "prepare",
@@ -58,7 +64,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """torch takes seconds to import, so it waits until something needs it."""
     if name in __all__:
-        return getattr(importlib.import_module("permlm.api"), name)
+        return getattr(
+            importlib.import_module("permlm.studies.explain.study" if name == "explain" else "permlm.api"), name
+        )
     raise AttributeError(f"module 'permlm' has no attribute {name!r}")
 
 

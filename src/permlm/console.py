@@ -4,11 +4,11 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _HELD = ContextVar[dict[tuple[str, str], "Tally"] | None]("held", default=None)
@@ -73,10 +73,19 @@ def excerpt(text: object, limit: int = 60) -> str:
     return repr(text if len(text) <= limit else text[:limit] + "…")
 
 
-class Meter:
-    """Progress: a bar on a terminal, and elsewhere a plain line now and then."""
+def with_parts(text: str, parts: Iterable[tuple[int, int, str]], plain: Callable[[str], str] = str) -> str:
+    """The text with some spans replaced, in their order. What lies between them goes through `plain`."""
+    pieces, done = [], 0
+    for start, end, new in parts:
+        pieces += [plain(text[done:start]), new]
+        done = end
+    return "".join(pieces) + plain(text[done:])
 
-    PLAIN_SECONDS = 10
+
+class Meter:
+    """Progress: a bar on a terminal, one line that changes in a notebook, and elsewhere a plain line now and then."""
+
+    PLAIN_SECONDS, NOTEBOOK_SECONDS = 10, 0.3
 
     def __init__(self, title: str) -> None:
         from rich.console import Console
@@ -84,7 +93,10 @@ class Meter:
 
         self._title, self._last_line = title, time.monotonic()
         self._bar = None
-        if sys.stderr.isatty() and _is_first_process():
+        self._line: Any = None
+        if hasattr(sys.modules.get("IPython") and sys.modules["IPython"].get_ipython(), "kernel"):
+            self._line = sys.modules["IPython.display"].display({"text/plain": title}, raw=True, display_id=True)
+        elif sys.stderr.isatty() and _is_first_process():
             columns = [TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)]
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._task = self._bar.add_task("", total=None)
@@ -101,9 +113,11 @@ class Meter:
     def show(self, status: str, fraction: float | None = None) -> None:
         if self._bar:
             self._bar.update(self._task, description=status, completed=fraction, total=None if fraction is None else 1)
-        elif time.monotonic() - self._last_line >= self.PLAIN_SECONDS:
-            self._last_line = time.monotonic()
-            say(f"{self._title}: {status}")
+        elif fraction == 1 and self._line:
+            self._line.update({"text/plain": f"{self._title}: {status}"}, raw=True)
+        elif time.monotonic() - self._last_line >= (self.NOTEBOOK_SECONDS if self._line else self.PLAIN_SECONDS):
+            self._last_line, line = time.monotonic(), f"{self._title}: {status}"
+            self._line.update({"text/plain": line}, raw=True) if self._line else say(line)
 
 
 def _is_first_process() -> bool:

@@ -40,6 +40,10 @@ _RANGES: dict[str, tuple[float, float]] = {
     "mem_len": (0, MAX_SEQ_LEN),
     "reuse_len": (0, MAX_SEQ_LEN),
     "lora": (1, MAX_RANK),
+    "layers": (1, 1000),
+    "width": (8, 2**14),
+    "heads": (1, 2**10),
+    "ff_width": (1, 2**16),
     "dropout": (0, 0.99),
     "lr": (1e-30, 1e30),
     "warmup": (0, 1),
@@ -248,6 +252,14 @@ class RecipeOptions(TrainingOptions, PrepareOptions):
     """Held-out text. Default: hold out some documents of the corpus."""
     size: Size | None = None
     """Of a new network. Default: tiny."""
+    layers: int | None = None
+    """In a new network. Default: as in the smallest --size that is as wide."""
+    width: int | None = None
+    """Of a new network's states. The rest of its shape, and the default rates, follow it."""
+    heads: int | None = None
+    """In each attention. Default: one for every 64 of the width, or for every 32 below a width of 256."""
+    ff_width: int | None = None
+    """Inside each feed-forward block. Default: four times the width."""
     recipe: Literal["fast", "paper"] | None = None
     """fast, the default, learns soonest; paper is the authors' way."""
     positions: Literal["relative", "absolute"] | None = None
@@ -306,6 +318,10 @@ class DataOptions(ColumnOptions):
 class EvaluateOptions(DataOptions, CorpusOptions):
     seq_len: int | None = None
     """Tokens in a window of text. Default: as in the model's pretraining."""
+    by_class: bool | None = None
+    """For a fine-tuned model: also give each class's precision and recall, and a confusion table."""
+    errors: str | None = None
+    """For a fine-tuned model: a new CSV file with one row for each mistake, the most confident first."""
 
 
 @dataclass(frozen=True, kw_only=True)

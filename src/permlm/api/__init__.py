@@ -3,9 +3,11 @@
 In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one, and the files named exist.
 """
 
+from permlm.api.arguments import Texts
 from permlm.api.files import Row, read_lines, write_predictions, write_word_scores
 from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
+from permlm.api.results import Results
 from permlm.model.batch import Batch
 from permlm.model.memory import Memory
 
@@ -13,7 +15,9 @@ __all__ = [
     "Batch",
     "LanguageModel",
     "Memory",
+    "Results",
     "Row",
+    "Texts",
     "finetune",
     "load",
     "prepare",

@@ -6,25 +6,44 @@ from typing import Any
 
 from permlm.data.reader import Source
 from permlm.errors import SettingsError
+from permlm.text.checks import check_text
 
 PathLike = str | os.PathLike[str]
 RowsInMemory = Iterable[Mapping[str, Any]]  # or a DataFrame
 
 
+class Texts(list[dict[str, str]]):
+    """Strings as a corpus, with one document each. A plain list of strings would mean paths.
+
+    Args:
+        texts: The documents.
+
+    Example:
+        >>> lm.evaluate(permlm.Texts(["The cat drinks milk."] * 20))["n_tokens"] > 100
+        True
+    """
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        super().__init__({"text": check_text(text, "a text")} for text in listed(texts))
+
+
 def listed(one_or_many: Any) -> list[Any]:
+    if hasattr(one_or_many, "columns") and hasattr(one_or_many, "iloc"):  # a DataFrame would give its columns' names
+        return one_or_many.to_dict("records")
     is_many = isinstance(one_or_many, Iterable) and not isinstance(one_or_many, str)
     return list(one_or_many) if is_many else [one_or_many]
 
 
 def paths(one_or_many: Any) -> list[str]:
     many = listed(one_or_many)
-    SettingsError.require(all(isinstance(path, str | os.PathLike) for path in many), "expected a path, or several")
+    is_paths = all(isinstance(path, str | os.PathLike) for path in many)
+    SettingsError.require(is_paths, "expected a path, several paths, or rows in memory")
     return [os.fspath(path) for path in many]
 
 
 def sources(data: PathLike | Iterable[PathLike] | RowsInMemory) -> list[Source]:
     """Each path; or, as one source, rows in memory."""
-    if hasattr(data, "iloc") or hasattr(data, "features"):
+    if isinstance(data, Texts) or hasattr(data, "iloc") or hasattr(data, "features"):
         return [data]  # type: ignore[list-item]
     many = listed(data)
     return [many] if many and isinstance(many[0], Mapping) else list(paths(many))

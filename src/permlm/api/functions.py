@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from permlm.api.arguments import PathLike, RowsInMemory, paths
+from permlm.api.arguments import PathLike, RowsInMemory, sources
 from permlm.api.language_model import LanguageModel
 from permlm.formats.loading import load_model
 from permlm.pretraining import prepare as preparing
@@ -13,6 +13,7 @@ from permlm.pretraining import pretrain as pretraining
 from permlm.runtime.devices import find_device
 from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions, TaskName
 from permlm.tasks.common import finetune as finetuning
+from permlm.training.in_memory import InMemory
 from permlm.training.plan import read_options
 
 
@@ -44,11 +45,11 @@ def load(
     return LanguageModel(loaded.compile() if options.compile else loaded)
 
 
-def prepare(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: Any) -> Path:
+def prepare(corpus: PathLike | Iterable[PathLike] | RowsInMemory, out: PathLike, **options: Any) -> Path:
     """Learn a tokenizer and tokenise a corpus. The folder can then stand for the corpus in any number of runs.
 
     Args:
-        corpus: Files, folders or globs of text, in any layout.
+        corpus: Files, folders or globs of text, in any layout; or `Texts`, or rows in memory.
         out: A new or empty folder, which is returned.
         **options: The flags of `permlm prepare --help`, with _ for -. Among them are `tokenizer` and `vocab_size`.
 
@@ -56,40 +57,56 @@ def prepare(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: Any
         >>> permlm.prepare("texts", "store", vocab_size=100).name
         'store'
     """
-    return preparing.prepare(paths(corpus), Path(out), PrepareOptions.of(options)).folder
+    return preparing.prepare(sources(corpus), Path(out), PrepareOptions.of(options)).folder
 
 
-def pretrain(corpus: PathLike | Iterable[PathLike], out: PathLike, **options: Any) -> LanguageModel:
+def pretrain(corpus: PathLike | Iterable[PathLike] | RowsInMemory, out: PathLike, **options: Any) -> LanguageModel:
     """Pretrain a model, or resume the run that is in `out`.
 
     Args:
-        corpus: Files, folders or globs of text, in any layout; or what `prepare` made.
+        corpus: Files, folders or globs of text, in any layout; what `prepare` made; or `Texts`, or rows in memory.
         out: The run's folder, which `load` can then open.
         **options: The flags of `permlm pretrain --help`, with _ for -. Among them are `steps`, `minutes`, `size`,
-            `objective`, and `init` to continue a model.
+            `objective`, and `init` to continue a model. `init` may be a loaded model, which is left unchanged, and
+            `valid` may be in memory.
 
     Example:
         >>> permlm.pretrain("texts", "continued", init="run", steps=2).network.config.width
         128
     """
-    return LanguageModel(pretraining.pretrain(paths(corpus), Path(out), read_options(PretrainOptions, options)))
+    given = _in_memory(options.get("init"), options)
+    checked = read_options(PretrainOptions, options | ({"init": given.model_name} if given.model else {}))
+    return LanguageModel(pretraining.pretrain(sources(corpus), Path(out), checked, given=given))
 
 
 def finetune(
-    model: PathLike | None, data: PathLike | RowsInMemory, task: TaskName, out: PathLike, **options: Any
+    model: PathLike | LanguageModel | None, data: PathLike | RowsInMemory, task: TaskName, out: PathLike, **options: Any
 ) -> LanguageModel:
     """Fine-tune a model, or resume the run that is in `out`. Gives the best checkpoint.
 
     Args:
-        model: Anything that `load` opens. With None, the option `size` trains a new network.
+        model: Anything that `load` opens, or a loaded model, which is left unchanged. With None, the option `size`
+            trains a new network.
         data: A file in any layout, RACE's folder, or rows in memory: dicts, a DataFrame or a `datasets.Dataset`.
         task: One that `permlm finetune --help` lists, such as "classify" or "tag".
         out: The run's folder, which `load` can then open.
         **options: That command's flags, with _ for -. Among them are `epochs`, `lr`, `valid`, `text` and `label`.
+            `valid` may be in memory too.
 
     Example:
         >>> sorted(permlm.finetune("run", "reviews.csv", "classify", "tuned", steps=2).predict("The cat"))
         ['label', 'probabilities', 'probability']
     """
-    name, checked = None if model is None else os.fspath(model), read_options(FinetuneOptions, options)
-    return LanguageModel(finetuning.finetune(name, data, task, Path(out), checked))
+    given = _in_memory(model, options)
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else given.model_name
+    checked = read_options(FinetuneOptions, options)
+    return LanguageModel(finetuning.finetune(name, data, task, Path(out), checked, given))
+
+
+def _in_memory(model: object, options: dict[str, Any]) -> InMemory:
+    """Held-out rows are taken out of `options`."""
+    valid = sources(options["valid"])[:1] if options.get("valid") is not None else []
+    rows = valid[0] if valid and not isinstance(valid[0], str) else None
+    if rows is not None:
+        del options["valid"]
+    return InMemory(model._model if isinstance(model, LanguageModel) else None, rows)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.api.arguments import PathLike, RowsInMemory, listed, paths, sources
+from permlm.api.arguments import PathLike, RowsInMemory, listed, sources
 from permlm.api.files import Row
+from permlm.api.results import Results
 from permlm.console import say, summed_reports
 from permlm.data.texts import input_texts
 from permlm.errors import SettingsError, UnsupportedError
@@ -135,7 +136,7 @@ class LanguageModel:
         per_token: bool = False,
         per_word: bool = False,
         word_boundaries: bool = False,
-    ) -> Score | list[Score]:
+    ) -> Score | Results[Score]:
         """The log-likelihood of each text, in nats.
 
         Args:
@@ -157,7 +158,7 @@ class LanguageModel:
         contexts = list(repeat(context, len(many)) if isinstance(context, str) else context)
         SettingsError.require(len(contexts) == len(many), f"there are {len(many)} texts, but {len(contexts)} contexts")
         scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries)
-        scores = list(scorer(zip(many, contexts, strict=True)))
+        scores = Results(scorer(zip(many, contexts, strict=True)))
         return scores[0] if isinstance(texts, str) else scores
 
     def score_file(
@@ -206,7 +207,7 @@ class LanguageModel:
         group: str | None = None,
         method: Method = "forward",
         **options: Any,
-    ) -> list[PairAccuracy]:
+    ) -> Results[PairAccuracy]:
         """How often the better text of a minimal pair scores higher: for each group, and last for all pairs.
 
         Args:
@@ -223,7 +224,8 @@ class LanguageModel:
         scorer = Scorer(
             self._model, method, **{name: options.pop(name) for name in ("orders", "seed") if name in options}
         )
-        return pair_accuracies(scorer, sources(data), list(map(str, listed(text))), group, ReadOptions.of(options))
+        columns = list(map(str, listed(text)))
+        return Results(pair_accuracies(scorer, sources(data), columns, group, ReadOptions.of(options)))
 
     def fill(
         self,
@@ -239,7 +241,7 @@ class LanguageModel:
         require: str | Iterable[str] = (),
         ban: str | Iterable[str] = (),
         gap_mark: str | None = None,
-    ) -> list[Filling] | list[list[Filling]]:
+    ) -> Results[Filling] | Results[Results[Filling]]:
         """The best fillings of a text's gaps, searched together, best first.
 
         Args:
@@ -267,11 +269,11 @@ class LanguageModel:
         given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
         with summed_reports():
             found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
-        return found[0] if isinstance(text, str) else found
+        return Results(found[0]) if isinstance(text, str) else Results(map(Results, found))
 
     def correct(
         self, texts: str | Iterable[str], *, caution: float = 0.0, protect: str | Iterable[str] = ()
-    ) -> Correction | list[Correction]:
+    ) -> Correction | Results[Correction]:
         """Mend the spelling of English or Chinese. Gives the `corrected` text and the `edits`.
 
         Args:
@@ -283,7 +285,7 @@ class LanguageModel:
             >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
             'The cat drinks milk.'
         """
-        corrections = list(Corrector(self._model, caution, listed(protect))(listed(texts)))
+        corrections = Results(Corrector(self._model, caution, listed(protect))(listed(texts)))
         return corrections[0] if isinstance(texts, str) else corrections
 
     def correct_file(
@@ -426,7 +428,7 @@ class LanguageModel:
         embedder.report()
         return n_vectors
 
-    def predict(self, texts: Any) -> Prediction | list[Prediction]:
+    def predict(self, texts: Any) -> Prediction | Results[Prediction]:
         """A fine-tuned model's prediction for each input, as a dict whose keys depend on the task.
 
         Args:
@@ -441,7 +443,7 @@ class LanguageModel:
         predictions = task.predict(examples)
         report_unknown(self.tokenizer, distinct_texts(examples))
         task.announce_cuts()
-        return predictions[0] if single else predictions
+        return predictions[0] if single else Results(predictions)
 
     def predict_file(self, path: PathLike, **options: Any) -> Iterator[Row[Prediction]]:
         """`predict` for each line of a text, or each row of a table.
@@ -457,19 +459,20 @@ class LanguageModel:
         rows = predict_file(self._model, os.fspath(path), ColumnOptions.of(options))
         return (Row(example.summary, example.fields, prediction) for example, prediction in rows)
 
-    def evaluate(self, data: PathLike | Iterable[PathLike] | RowsInMemory, **options: Any) -> dict[str, float]:
+    def evaluate(self, data: PathLike | Iterable[PathLike] | RowsInMemory, **options: Any) -> dict[str, Any]:
         """Loss and perplexity on a corpus; for a fine-tuned model, its task's metrics on labelled data.
 
         Args:
-            data: One path or many; for a fine-tuned model, also rows in memory, as `finetune` takes them.
-            **options: The flags of `permlm evaluate --help` that say how to read them, with _ for -.
+            data: One path or many; or `Texts`, or rows in memory.
+            **options: The flags of `permlm evaluate --help` that say how to read them, with _ for -. `by_class`
+                adds "classes" and "confusion" to the result, and `errors` names a new file for the mistakes.
 
         Example:
             >>> list(lm.evaluate("sentences.txt"))
             ['loss', 'perplexity', 'n_targets', 'n_tokens']
         """
         if self._model.head is None:
-            return evaluate_text(self._model, paths(data), EvaluateOptions.of(options))
+            return evaluate_text(self._model, sources(data), EvaluateOptions.of(options))
         return evaluate_task(self._model, sources(data), EvaluateOptions.of(options))
 
     def save(self, path: PathLike) -> None:

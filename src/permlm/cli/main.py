@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 import permlm
 from permlm.cli import judge, study, train, use
+from permlm.cli.help import grouped_help
 from permlm.console import printable
 from permlm.errors import PermlmError, SettingsError
 
@@ -19,6 +20,11 @@ _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 _LISTINGS = [*use.COMMANDS, *judge.COMMANDS]
 _COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS]
+_GROUPS = {
+    "Use a model": "fill score correct pairs generate embed",
+    "Train a model": "pretrain finetune predict evaluate prepare export",
+    "Learn the method": "demo explain compare",
+}
 
 
 def build_app() -> App:
@@ -27,6 +33,7 @@ def build_app() -> App:
         help="XLNet for today's PyTorch: pretrain, fine-tune and use permutation language models.",
         version=permlm.__version__,
         help_format="plaintext",
+        help_formatter=grouped_help,
         # `--valid held-out/*.txt` must take all that the shell makes of it, or the rest would be trained on.
         default_parameter=Parameter(
             consume_multiple=1, negative_iterable=(), negative_none=(), json_list=False, json_dict=False
@@ -34,9 +41,15 @@ def build_app() -> App:
         suppress_keyboard_interrupt=False,
         result_action="return_none",
     )
-    for position, command in enumerate(_COMMANDS):
-        app.command(command, sort_key=position)
+    commands = {command.__name__: command for command in _COMMANDS}
+    for number, (title, names) in enumerate(_GROUPS.items()):
+        group = Group(title, sort_key=number)
+        for position, name in enumerate(names.split()):
+            app.command(commands[name], group=group, sort_key=position)
     app.register_install_completion_command(add_to_startup=False)
+    last = Group("Other", sort_key=len(_GROUPS))
+    for name in ("--help", "--version", "--install-completion"):
+        app[name].group = last
     return app
 
 

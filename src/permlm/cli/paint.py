@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from permlm.cli.common import one_line
+from permlm.console import with_parts
 
 _SHADES = (231, 224, 217, 210, 203, 196)  # of the terminal's 256 colours, from white to red
 _BITS_A_SHADE = 4
@@ -21,7 +22,7 @@ def shaded(text: str, words: Iterable[Any]) -> str:
         colour = _SHADES[min(max(0, int(word.surprisal // _BITS_A_SHADE)), len(_SHADES) - 1)]
         return f"\x1b[38;5;16;48;5;{colour}m{one_line(word.word)}{_RESET}"
 
-    return _with_parts(text, ((word.start, word.end, shade(word)) for word in words))
+    return with_parts(text, ((word.start, word.end, shade(word)) for word in words), one_line)
 
 
 def diff(text: str, edits: Iterable[Any]) -> str:
@@ -31,12 +32,5 @@ def diff(text: str, edits: Iterable[Any]) -> str:
         shown = form.replace("…", one_line(part)) if part else ""
         return f"\x1b[{colour}m{shown}{_RESET}" if has_colour() else shown
 
-    return _with_parts(text, ((x.start, x.end, marked("[-…-]", x.old, 31) + marked("{+…+}", x.new, 32)) for x in edits))
-
-
-def _with_parts(text: str, parts: Iterable[tuple[int, int, str]]) -> str:
-    pieces, done = [], 0
-    for start, end, shown in parts:
-        pieces += [one_line(text[done:start]), shown]
-        done = end
-    return "".join(pieces) + one_line(text[done:])
+    parts = ((x.start, x.end, marked("[-…-]", x.old, 31) + marked("{+…+}", x.new, 32)) for x in edits)
+    return with_parts(text, parts, one_line)

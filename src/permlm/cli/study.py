@@ -1,13 +1,13 @@
 """The commands that show the method, and put it to the test."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from permlm.cli.common import Corpus, Flags, Json, given, print_columns, print_json
+import permlm
+from permlm.cli.common import Corpus, Flags, Json, given, open_model, print_columns, print_json
 from permlm.settings import CompareOptions, LoadOptions
 
 
@@ -68,15 +68,14 @@ def explain(
         second_segment: The position at which a second segment starts.
         out: A new .svg or .png file to draw in.
     """
-    from permlm.studies.explain.study import explain
-
-    view = {"layer": layer, "head": head, "top": top, "second_segment": second_segment}
-    explanation = explain(text, order or [], cut, seed, model, given(options), view, out)
+    how: dict[str, Any] = {"layer": layer, "head": head, "top": top, "second_segment": second_segment}
+    lm = None if model is None else open_model(model, options)
+    explanation = permlm.explain(text, lm, order=order or [], cut=cut, seed=seed, out=out, **how)
     if json:
         for row in explanation.as_json():
             print_json(row)
     elif not out:
-        print(*explanation.as_text(shutil.get_terminal_size((120, 24)).columns), sep="\n")
+        print(explanation)
 
 
 COMMANDS: list[Callable[..., None]] = [compare, explain]

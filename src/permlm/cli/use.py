@@ -50,8 +50,21 @@ def evaluate(
     if json:
         print_json(results)
         return
+    classes, confusion = results.pop("classes", {}), results.pop("confusion", {})
     for name, value in results.items():
-        print_columns(name, value if isinstance(value, int) else f"{value:.4f}")
+        print_columns(name, _number(value))
+    if confusion:
+        print("\nclass\tprecision\trecall\tf1\tn_true")
+        for label, own in classes.items():
+            print_columns(label, *map(_number, own.values()))
+        print()
+        print_columns("true \\ predicted", *confusion)
+        for label, counts in confusion.items():
+            print_columns(label, *(counts.get(other, 0) for other in confusion))
+
+
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.4f}"
 
 
 def predict(
@@ -236,7 +249,7 @@ def export(
     Example: permlm export run --format onnx --out deploy
 
     Args:
-        format: onnx gives the encoder, with its task head if it has one.
+        format: onnx gives the encoder, with its task head if it has one. With --precision int8 its weights have 8 bits.
         out: A new or empty folder; for onnx, also a FILE.onnx.
     """
     open_model(model, options).export(out, format)

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from permlm.console import say
 from permlm.data.folders import find_files
-from permlm.data.reader import known_suffixes, layouts, read_records
+from permlm.data.reader import Source, known_suffixes, layouts, name_of, read_records
 from permlm.data.records import Request
 from permlm.data.textfile import TextFile
 from permlm.data.texts import texts_in
@@ -19,24 +20,26 @@ _PROSE = {"", ".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson"}
 
 
 class Corpus:
-    def __init__(self, sources: Sequence[str], options: CorpusOptions, without: "Corpus | None" = None) -> None:
+    def __init__(self, sources: Sequence[Source], options: CorpusOptions, without: "Corpus | None" = None) -> None:
         SettingsError.require(sources, "no corpus was given: name some files, folders or globs")
-        self.name = ", ".join(sources[:3]) + (", …" if len(sources) > 3 else "")
+        self.name = ", ".join(map(name_of, sources[:3])) + (", …" if len(sources) > 3 else "")
         self.options = options
         # A table among text files is usually their index, and so is read only where there are none.
         suffixes = _PROSE.union(layouts()["fasta"].suffixes), known_suffixes()
-        paths = {path.resolve(): path for source in sources for path in find_files(source, *suffixes)}
+        names = [source for source in sources if isinstance(source, str)]
+        self._in_memory = [list(self._texts(source)) for source in sources if not isinstance(source, str)]
+        paths = {path.resolve(): path for source in names for path in find_files(source, *suffixes)}
         for held_out in without.files if without else []:
             if paths.pop(held_out.path.resolve(), None):
                 say(f"{held_out} is held out, so it is left out of the training text")
-        DataError.require(paths, f"{self.name} has no files besides those of --valid")
+        DataError.require(paths or self._in_memory, f"{self.name} has no files besides those of --valid")
         self.files: list[TextFile] = [TextFile(path, options.encoding) for path in paths.values()]
 
     def __iter__(self) -> Iterator[Line]:
-        for file in self.files:
+        for texts in chain(self._in_memory, map(self._texts, self.files)):
             # One line is held back, until it is known whether its document goes on.
             held = None
-            for text in self._texts(file):
+            for text in texts:
                 text = text.strip()
                 if held:
                     yield Line(held, ends_document=not text)
@@ -50,15 +53,16 @@ class Corpus:
             parts = [digest(file.path) for file in self.files]
         except OSError as error:
             raise StorageError(f"cannot read {error.filename}: {error.strerror}") from error
+        parts += [hashlib.sha256(ascii(texts).encode()).hexdigest() for texts in self._in_memory]
         reading = [self.options.encoding, self.options.documents or "auto", self.options.text_field or "text"]
         reading += [f"{name}={value}" for name, value in self.options.given().items() if name in _LATER_OPTIONS]
         return hashlib.sha256(repr(parts + reading).encode()).hexdigest()
 
-    def _texts(self, file: TextFile) -> Iterator[str]:
+    def _texts(self, file: Source) -> Iterator[str]:
         """The file's lines, with an empty one wherever a document ends."""
         name = self.options.text_field
         records = read_records(file, Request(self.options, likely_names=[name] if name else []))
-        if records.layout != "lines":
+        if records.layout != "lines" or not isinstance(file, TextFile):
             for text, _ in texts_in(records, file, name, "--text-field"):
                 yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
                 yield ""

@@ -3,20 +3,26 @@
 import csv
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from permlm.data.cells import is_number
 from permlm.errors import SettingsError
-from permlm.storage import new_output
+from permlm.storage import new_output, require_unused
 
 
-def write_sheet(path: Path, rows: Iterable[dict[str, Any]]) -> int:
-    """Any row may bring a new column, so the rows wait in a temporary file until the header is known."""
-    message = f"--out {path} must end in .csv or .tsv; for JSON Lines, use --json"
+def check_sheet(path: Path) -> None:
+    """For before the work whose results it is to hold."""
+    message = f"{path} must end in .csv or .tsv; for JSON Lines, use --json"
     SettingsError.require(path.suffix.lower() in (".csv", ".tsv"), message)
-    columns: dict[str, int] = {}
+    require_unused(path)
+
+
+def write_sheet(path: Path, rows: Iterable[dict[str, Any]], first_columns: Sequence[str] = ()) -> int:
+    """Any row may bring a new column, so the rows wait in a temporary file until the header is known."""
+    check_sheet(path)
+    columns = {name: number for number, name in enumerate(first_columns)}
     n_rows = 0
     with new_output(path) as draft, tempfile.TemporaryFile("w+", dir=draft.parent, encoding="ascii") as waiting:
         for row in rows:

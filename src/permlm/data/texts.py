@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from permlm.console import Tally
+from permlm.console import Tally, say
 from permlm.data.columns import choose_texts
-from permlm.data.reader import read_records
+from permlm.data.reader import Source, name_of, read_records
 from permlm.data.records import Record, Records, Request, field_named
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
@@ -34,19 +34,26 @@ def input_texts(
         yield InputText(text, context, {} if records.layout == "lines" else record.fields)
 
 
-def texts_in(records: Records, file: TextFile, name: str | None, option: str) -> Iterator[tuple[str, Record]]:
+def texts_in(records: Records, file: Source, name: str | None, option: str) -> Iterator[tuple[str, Record]]:
     column, empty = "text", Tally("kept", "empty text")
+
+    def notify(message: str | Tally) -> None:
+        if isinstance(file, TextFile):
+            file.notify(message)
+        elif isinstance(message, str) or message.count:
+            say(f"{records.source}: {message}")
+
     if records.has_columns and records.columns:
         contexts = [column for column in records.columns if column.strip().lower() == "context"]
         [column] = choose_texts(records, [name] if name else [], 1, contexts, option)
         if not name and column.strip().lower() != "text":
-            file.notify(f"the text is in column {column!r} ({option} names another)")
+            notify(f"the text is in column {column!r} ({option} names another)")
     for record in records:
         text = _text(record, column, option) if record.fields else ""
         if not text and record.fields and records.has_columns:
-            empty.add(record.place.removeprefix(f"{file}, "))
+            empty.add(record.place.removeprefix(f"{name_of(file)}, "))
         yield text, record
-    file.notify(empty)
+    notify(empty)
 
 
 def _text(record: Record, column: str, option: str) -> str:

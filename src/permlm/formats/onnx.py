@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from permlm.console import say
 from permlm.errors import UnsupportedError, import_extra
 from permlm.formats.foreign_tokenizers import write_foreign_tokenizer
+from permlm.kernels.quantisation import BLOCK
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
 from permlm.runtime.model import Model
@@ -22,7 +23,8 @@ from permlm.runtime.weights import rebuilt
 from permlm.storage import write_json
 
 FORMAT_VERSION = 1  # of task.json
-_TOLERANCE = 1e-3
+_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.15
+_INT8_ARITHMETIC = 4  # an `accuracy_level`
 _N_STARTS = 5
 _LARGEST_FILE = 1.8e9  # protobuf's limit is 2 GB; larger weights go into a file of their own
 
@@ -62,6 +64,7 @@ class _Graph(nn.Module):
 def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> None:
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
+    in_int8 = model.dtype == torch.int8
     # A plain twin on the CPU, which shares the weights where it can. The caller's model is left as it is.
     model = rebuilt(model, model.network.config, {name: weight.cpu() for name, weight in model.weights().items()})
     graph, longest = _Graph(model).eval(), model.network.config.position_limit
@@ -80,18 +83,25 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
         )
 
     _tidy(folder / file_name, example)
+    if in_int8:
+        _quantise(folder / file_name)
     session, worst = runtime.InferenceSession(folder / file_name, providers=["CPUExecutionProvider"]), 0.0
     for rows, length in ((1, _N_STARTS), (3, min(150, longest or 150))):
         inputs = _inputs(model, rows, min(length, longest or length))
         found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         with torch.no_grad():
             expected = graph(**inputs)
-        for theirs, ours in zip(found, expected, strict=True):
-            worst = float(np.max([worst, np.abs(theirs - ours.numpy()).max()]))
+        if in_int8:  # rounding can reorder the best starts of an answer, so only the states are compared
+            errors = [np.linalg.norm(found[0] - expected[0].numpy()) / expected[0].norm().item()]
+        else:
+            errors = [np.abs(theirs - ours.numpy()).max() for theirs, ours in zip(found, expected, strict=True)]
+        worst = float(np.max([worst, *errors]))
+    difference = f"{worst:.1%} of the states' length" if in_int8 else f"{worst:.2g}"
     UnsupportedError.require(
-        worst <= _TOLERANCE, f"onnxruntime's results differ from ours by {worst:.2g}, so nothing was written"
+        worst <= (_INT8_TOLERANCE if in_int8 else _TOLERANCE),
+        f"onnxruntime's results differ from ours by {difference}, so nothing was written",
     )
-    say(f"Checked against onnxruntime: the largest difference is {worst:.1g}")
+    say(f"Checked against onnxruntime: the largest difference is {difference}")
     write_foreign_tokenizer(model, folder)
     if model.head is not None:
         write_json(folder / "task.json", {"format_version": FORMAT_VERSION} | asdict(model.head.config))
@@ -109,6 +119,21 @@ def _tidy(path: Path, inputs: dict[str, Tensor]) -> None:
         optional = onnx.helper.make_optional_type_proto(graph.input[0].type)
         graph.input.insert(2, onnx.helper.make_value_info("token_type_ids", optional))
     path.write_bytes(proto.SerializeToString())
+
+
+def _quantise(path: Path) -> None:
+    """ONNX Runtime's product with 8-bit weights, which also gives each block of each token's inputs its own scale."""
+    onnx, data = import_extra("onnx", "onnx"), path.with_name(f"{path.name}.data")
+    optimiser = import_extra("onnxscript.optimizer", "onnx")
+    # The quantiser takes only weights that are constants, so their transposes are worked out first.
+    proto = optimiser.optimize(onnx.load(path), input_size_limit=2**40, output_size_limit=2**40)
+    with _quietly():
+        kind = import_extra("onnxruntime.quantization.matmul_nbits_quantizer", "onnx").MatMulNBitsQuantizer
+        quantiser = kind(proto, bits=8, block_size=BLOCK, is_symmetric=True, accuracy_level=_INT8_ARITHMETIC)
+        quantiser.process()
+    is_large = data.exists()
+    data.unlink(missing_ok=True)
+    quantiser.model.save_model_to_file(str(path), is_large)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from permlm.inference.gap_groups import GapGroup, gap_groups, widest_window
 from permlm.inference.gaps import Gaps, Template
 from permlm.inference.requests import ScoringRequest, total_log_probs
 from permlm.inference.search import Proposal, Search
+from permlm.notebook import Shown
 from permlm.runtime.batching import in_blocks
 from permlm.runtime.model import Model
 from permlm.settings import check_choice, check_number
@@ -30,7 +31,7 @@ _WITNESSES, _WITNESSED_TOKENS = 3, 8  # fillings of each length, and tokens afte
 
 
 @dataclass(frozen=True)
-class Filling:
+class Filling(Shown):
     text: str
     fills: list[str]  # one for each gap
     log_prob: float  # of all the gaps' tokens together; under the ranking "text", of the whole text

@@ -11,6 +11,7 @@ import numpy as np
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
 from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, word_scores
+from permlm.notebook import Shown
 from permlm.runtime.model import Model
 from permlm.runtime.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.settings import check_choice, check_number
@@ -35,7 +36,7 @@ class TokenScore:
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(Shown):
     text: str
     method: Method
     log_prob: float  # in nats; for "pseudo" it is a pseudo-log-likelihood, and no probability

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from permlm.data.corpus import Corpus
+from permlm.data.reader import Source, name_of
 from permlm.errors import SettingsError
 from permlm.inference.score import perplexity_of
 from permlm.pretraining.heldout import HeldOut
@@ -18,8 +19,9 @@ from permlm.text.store import TokenStore
 from permlm.training.world import World
 
 
-def evaluate_text(model: Model, sources: Sequence[str], options: EvaluateOptions) -> dict[str, float]:
+def evaluate_text(model: Model, sources: Sequence[Source], options: EvaluateOptions) -> dict[str, float]:
     model.network.require_head()
+    SettingsError.require(not (options.by_class or options.errors), "--by-class and --errors need a fine-tuned model")
     seq_len = options.seq_len or model.pretraining.seq_len
     check_number("seq_len", seq_len, 4, longest_pass(model))
     source = open_source(
@@ -30,7 +32,7 @@ def evaluate_text(model: Model, sources: Sequence[str], options: EvaluateOptions
             source = TokenStore.write(Path(scratch, "store"), source, source.name, model.tokenizer, source="")
         same = source.tokenizer.fingerprint() == model.tokenizer.fingerprint()
         SettingsError.require(
-            same, f"{sources[0]} was prepared with another tokenizer than the model's; give the text itself"
+            same, f"{name_of(sources[0])} was prepared with another tokenizer than the model's; give the text itself"
         )
         results = HeldOut(model, Stream(source.tokens), seq_len).measure(World())
     perplexity = perplexity_of(-results["loss"], 1) or 0.0

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from permlm.console import say
 from permlm.data.corpus import Corpus
+from permlm.data.reader import Source
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.formats.loading import load_tokenizer
 from permlm.settings import CorpusOptions, PrepareOptions
@@ -17,9 +18,9 @@ from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE, learn_tokenizer
 MIN_CHARACTERS = 200
 
 
-def open_source(sources: Sequence[str], options: CorpusOptions, without: object = None) -> Corpus | TokenStore:
+def open_source(sources: Sequence[Source], options: CorpusOptions, without: object = None) -> Corpus | TokenStore:
     """The files of a CORPUS argument, or the store that it names."""
-    stores = [source for source in sources if is_store(Path(source))]
+    stores = [source for source in sources if isinstance(source, str) and is_store(Path(source))]
     if not stores:
         return Corpus(sources, options, without if isinstance(without, Corpus) else None)
     SettingsError.require(len(sources) == 1, f"{stores[0]} is a prepared store, which cannot be mixed with other text")
@@ -69,7 +70,7 @@ def _require_text(corpus: Corpus) -> None:
     raise DataError(f"{corpus.name} is too little text: {size} characters, where at least {MIN_CHARACTERS} are needed")
 
 
-def prepare(sources: Sequence[str], out: Path, options: PrepareOptions) -> TokenStore:
+def prepare(sources: Sequence[Source], out: Path, options: PrepareOptions) -> TokenStore:
     corpus = open_source(sources, options)
     if not isinstance(corpus, Corpus):
         raise SettingsError(f"{sources[0]} is a prepared store already")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from permlm.console import say
+from permlm.data.reader import Source
 from permlm.errors import SettingsError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
@@ -31,6 +32,7 @@ from permlm.settings import PretrainOptions, flag
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
 from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
+from permlm.training.in_memory import NOTHING, InMemory
 from permlm.training.loop import train
 from permlm.training.plan import Plan
 from permlm.training.run import Run, open_run
@@ -42,17 +44,24 @@ _CONVERSION_OPTIONS = ("teacher", "teacher_share", "gap_share")
 _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
-def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe: Probe | None = None) -> Model:
+def pretrain(
+    sources: Sequence[Source],
+    out: Path,
+    options: PretrainOptions,
+    probe: Probe | None = None,
+    given: InMemory = NOTHING,
+) -> Model:
     SettingsError.require(
         options.init or not options.add_tokens, "--add-tokens needs --init; a new tokenizer finds its own terms"
     )
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device):
         seed_generators(options.seed or 0, device)
-        valid = open_source(options.valid, options) if options.valid else None
+        held_out = options.valid if given.valid is None else [given.valid]
+        valid = open_source(held_out, options) if held_out else None
         corpus = open_source(sources, options, without=valid)
         with open_run(out, "pretrain", world) as run:
-            job, plan = _set_up(corpus, valid, run, options, world, device)
+            job, plan = _set_up(corpus, valid, given.model, run, options, world, device)
             job.probe = probe
             _conclude(train(job, plan, run, world), out, keeps_best=job.best_by is not None)
     is_final = not options.lora and job.best_by is None
@@ -60,10 +69,16 @@ def pretrain(sources: Sequence[str], out: Path, options: PretrainOptions, probe:
 
 
 def _set_up(
-    corpus: TextSource, valid: TextSource | None, run: Run, options: PretrainOptions, world: World, device: torch.device
+    corpus: TextSource,
+    valid: TextSource | None,
+    loaded: Model | None,
+    run: Run,
+    options: PretrainOptions,
+    world: World,
+    device: torch.device,
 ) -> tuple[PretrainingJob, Plan]:
     # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
-    start = open_start(options.init, options) if options.init else None
+    start = open_start(loaded or options.init, options) if options.init else None
     earlier = continued_model(start.model, options) if start else None
     # A run that an earlier release started, without a conversion, goes on without one.
     if earlier and (not run.started or run.stored("converted")):
@@ -157,7 +172,8 @@ def _settings(options: PretrainOptions, config: NetworkConfig, recipe: Recipe) -
     """What a resumed run must keep, under the names of the flags."""
     return {
         "recipe": options.recipe or "fast",
-        "size": None if options.init else options.size or "tiny",
+        "size": None if options.init else options.size or (None if options.width else "tiny"),
+        **{name: getattr(options, name) for name in ("layers", "width", "heads", "ff_width")},
         "init": options.init,
         "converted": is_converted(config) or None,
         "lora": options.lora,

@@ -76,16 +76,33 @@ def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pret
 
 
 def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> NetworkConfig:
-    paper, size = options.recipe == "paper", options.size or "tiny"
+    paper = options.recipe == "paper"
     family = FAMILIES["bert" if options.positions == "absolute" else "xlnet"]
     dropout = 0.1 * paper if options.dropout is None else options.dropout
     mask = {"mask_id": mask_id} if family.architecture.get("query_start") == "mask" else {}
-    config = family.config(**SIZES[size], **mask, vocab_size=vocab_size, dropout=dropout)
+    config = family.config(**_shape(options), **mask, vocab_size=vocab_size, dropout=dropout)
     seq_len = _window(options, config.width)
     if config.position_limit:
         return replace(config, max_positions=seq_len)
     # Short windows never show long distances. Clamping lets the network read longer ones all the same.
     return replace(config, clamp_len=None if paper else seq_len // 2)
+
+
+def _shape(options: PretrainOptions) -> dict[str, Any]:
+    """That of --size, with the parts that were given. The others follow the width."""
+    fitting = next((name for name, shape in SIZES.items() if shape["width"] >= (options.width or 0)), "large")
+    shape = SIZES[options.size or fitting]
+    width = options.width or shape["width"]
+    # The sinusoids and their start come in pairs of features.
+    counts = [count for count in range(1, width) if width % (2 * count) == 0]
+    SettingsError.require(counts, f"--width must be even, not {width}")
+    n_heads = options.heads or min(counts, key=lambda count: abs(width / count - (64 if width >= 256 else 32)))
+    SettingsError.require(
+        n_heads in counts,
+        f"--heads {n_heads} must divide a width of {width} into even parts, as {', '.join(map(str, counts[:12]))} do",
+    )
+    sizes = {"n_layers": options.layers or shape["n_layers"], "ff_width": options.ff_width or 4 * width}
+    return shape | sizes | {"width": width, "n_heads": n_heads, "head_width": width // n_heads}
 
 
 def _window(options: PretrainOptions, width: int) -> int:

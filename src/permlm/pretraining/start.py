@@ -124,6 +124,10 @@ def _refuse_contradictions(model: Model, options: PretrainOptions) -> None:
     shape = {name: value for name, value in SIZES.get(options.size or "", {}).items() if name != "activation"}
     fits = {
         f"--size {options.size}": all(getattr(config, name) == value for name, value in shape.items()),
+        f"--layers {options.layers}": options.layers in (None, config.n_layers),
+        f"--width {options.width}": options.width in (None, config.width),
+        f"--heads {options.heads}": options.heads in (None, config.n_heads),
+        f"--ff-width {options.ff_width}": options.ff_width in (None, config.ff_width),
         f"--positions {options.positions}": options.positions in (None, config.positions),
         f"--vocab-size {options.vocab_size}": options.vocab_size in (None, tokenizer.vocab_size),
         "--characters": not options.characters or tokenizer.spaces == "tokens",

@@ -13,7 +13,7 @@ from permlm.runtime.model import Model
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.options import ChoiceExample, choice_example, choice_records, read_choices
 from permlm.tasks.common.sequence import SequenceItem, SequenceTask
-from permlm.tasks.common.task import Prediction
+from permlm.tasks.common.task import Mistake, Prediction
 from permlm.training.job import TrainingBatch
 
 
@@ -60,6 +60,13 @@ class Choice(SequenceTask[ChoiceExample]):
         probabilities = outputs[0][: len(example.options)]
         best = probabilities.index(max(probabilities))
         return {"option": example.options[best], "index": best, "probabilities": probabilities}
+
+    def outcomes(self, example: ChoiceExample, prediction: Prediction) -> list[tuple[str, str]]:
+        return [(f"option {(example.answer or 0) + 1}", f"option {prediction['index'] + 1}")]
+
+    def mistakes(self, example: ChoiceExample, prediction: Prediction) -> list[Mistake]:
+        mistake = Mistake(example.options[example.answer or 0], prediction["option"], max(prediction["probabilities"]))
+        return [] if prediction["index"] == example.answer else [mistake]
 
     def metrics(self, examples: Sequence[ChoiceExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         right = sum(example.answer == guess["index"] for example, guess in zip(examples, predictions, strict=True))

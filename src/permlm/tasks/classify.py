@@ -20,7 +20,7 @@ from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
 from permlm.tasks.common.metrics import class_metrics
 from permlm.tasks.common.sequence import SequenceItem
 from permlm.tasks.common.tabular import ExampleTable, TableExample, TableTask
-from permlm.tasks.common.task import Prediction
+from permlm.tasks.common.task import Mistake, Prediction
 from permlm.training.job import TrainingBatch
 
 
@@ -87,6 +87,13 @@ class Classify(TableTask):
         probabilities = dict(zip(self.labels, outputs[0], strict=True))
         label = max(probabilities, key=probabilities.__getitem__)
         return {"label": label, "probability": probabilities[label], "probabilities": probabilities}
+
+    def outcomes(self, example: TableExample, prediction: Prediction) -> list[tuple[str, str]]:
+        return [(example.label, prediction["label"])]
+
+    def mistakes(self, example: TableExample, prediction: Prediction) -> list[Mistake]:
+        is_right = prediction["label"] == example.label
+        return [] if is_right else [Mistake(example.label, prediction["label"], prediction["probability"])]
 
     def metrics(self, examples: Sequence[TableExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         predicted = [prediction["label"] for prediction in predictions]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.sequence import SequenceItem
 from permlm.tasks.common.tabular import ExampleTable, TableExample, TableTask
-from permlm.tasks.common.task import Prediction
+from permlm.tasks.common.task import NO_LABEL, Mistake, Prediction
 from permlm.training.job import TrainingBatch
 
 _LIST_NAMES = ("tags", "topics", "categories", "classes", "genres")
@@ -72,6 +73,19 @@ class Multilabel(TableTask):
     def decode(self, example: TableExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
         probabilities = dict(zip(self.labels, outputs[0], strict=True))
         return {"labels": [label for label, p in probabilities.items() if p > 0.5], "probabilities": probabilities}
+
+    def outcomes(self, example: TableExample, prediction: Prediction) -> list[tuple[str, str]]:
+        sides = example.label, prediction["labels"]
+        pairs = ([label if label in side else NO_LABEL for side in sides] for label in dict.fromkeys(chain(*sides)))
+        return [(true, predicted) for true, predicted in pairs]
+
+    def mistakes(self, example: TableExample, prediction: Prediction) -> list[Mistake]:
+        chances = prediction["probabilities"]
+        return [
+            Mistake(true, predicted, 1 - chances.get(true, 0) if predicted == NO_LABEL else chances[predicted])
+            for true, predicted in self.outcomes(example, prediction)
+            if true != predicted
+        ]
 
     def metrics(self, examples: Sequence[TableExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         right, guessed, true = Counter[str](), Counter[str](), Counter[str]()

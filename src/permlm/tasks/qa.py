@@ -18,7 +18,7 @@ from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
 from permlm.runtime.model import Model
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
-from permlm.tasks.common.task import Item, Prediction, Task
+from permlm.tasks.common.task import Item, Mistake, Prediction, Task
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
 from permlm.text.spiece import SentencePieceTokenizer
@@ -189,6 +189,14 @@ class Qa(Task[QaExample, QaItem]):
         threshold = float(edges[best] + edges[best + 1]) / 2
         predictions[:] = [_decided(prediction, threshold) for prediction in predictions]
         return {"no_answer_threshold": threshold}
+
+    def mistakes(self, example: QaExample, prediction: Prediction) -> list[Mistake]:
+        is_exact, _ = self._scores([example], [prediction["answer"]])[0]
+        doubt = torch.tensor(prediction["no_answer_score"]).sigmoid().item()
+        confidence = math.exp(prediction["best_span"]["log_prob"]) if prediction["answer"] else doubt
+        return (
+            [] if is_exact else [Mistake(" | ".join(dict.fromkeys(example.answers)), prediction["answer"], confidence)]
+        )
 
     def metrics(self, examples: Sequence[QaExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         exact, overlap = self._scores(examples, [prediction["answer"] for prediction in predictions]).mean(0).tolist()

@@ -16,7 +16,7 @@ from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.metrics import pearson, spearman
 from permlm.tasks.common.sequence import SequenceItem
 from permlm.tasks.common.tabular import ExampleTable, TableExample, TableTask
-from permlm.tasks.common.task import Prediction
+from permlm.tasks.common.task import Mistake, Prediction
 from permlm.training.job import TrainingBatch
 
 
@@ -53,6 +53,9 @@ class Regress(TableTask):
 
     def decode(self, example: TableExample, items: Sequence[SequenceItem], outputs: Sequence[Any]) -> Prediction:
         return {"value": outputs[0]}
+
+    def mistakes(self, example: TableExample, prediction: Prediction) -> list[Mistake]:
+        return [Mistake(example.label, prediction["value"], abs(prediction["value"] - example.label))]
 
     def metrics(self, examples: Sequence[TableExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         truth, guess = np.array([x.label for x in examples]), np.array([x["value"] for x in predictions])

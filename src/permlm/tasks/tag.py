@@ -24,7 +24,7 @@ from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tags, tags_of
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.tagged import TagExample, read_tagged, untagged
-from permlm.tasks.common.task import Item, Prediction, Task
+from permlm.tasks.common.task import NO_LABEL, Item, Mistake, Prediction, Task
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
 from permlm.text.scripts import WORD_CHARACTER, WORD_PATTERN, is_word_character, split_words
@@ -143,13 +143,15 @@ class Tag(Task[TagExample, TagItem]):
         return (losses * batch.answers["counted"]).sum()
 
     def outputs(self, batch: TrainingBatch) -> Sequence[Any]:
-        return self._logits(batch).argmax(-1).tolist()
+        """Each unit's likeliest tag, with its probability."""
+        best_BU, tags_BU = self._logits(batch).softmax(-1).max(-1)
+        return [list(zip(*row, strict=True)) for row in zip(tags_BU.tolist(), best_BU.tolist(), strict=True)]
 
     def decode(self, example: TagExample, items: Sequence[TagItem], outputs: Sequence[Any]) -> Prediction:
         tag_at = {
             unit: tag
             for item, row in zip(items, outputs, strict=True)
-            for unit, tag in zip(item.units, row, strict=False)
+            for unit, (tag, _) in zip(item.units, row, strict=False)
         }
         units, first_tags = list(tag_at), list(tag_at.values())
         if example.words is not None:  # a word has the tag of its first unit
@@ -160,6 +162,30 @@ class Tag(Task[TagExample, TagItem]):
         return {
             "spans": [{"start": a, "end": b, "label": label, "text": example.texts[0][a:b]} for a, b, label in found]
         }
+
+    def _spans(self, example: TagExample, prediction: Prediction) -> dict[Span, tuple[str, str]]:
+        """The true and the predicted label of every span that has either."""
+        true = {(start, end): label for start, end, label in example.spans or []}
+        found = {(span["start"], span["end"]): span["label"] for span in prediction["spans"]}
+        return {span: (true.get(span, NO_LABEL), found.get(span, NO_LABEL)) for span in sorted(true | found)}
+
+    def outcomes(self, example: TagExample, prediction: Prediction) -> list[tuple[str, str]]:
+        return list(self._spans(example, prediction).values())
+
+    def mistakes(self, example: TagExample, prediction: Prediction) -> list[Mistake]:
+        """The confidence is that of the span's least sure tag."""
+        wrong = {span: labels for span, labels in self._spans(example, prediction).items() if labels[0] != labels[1]}
+        items = self.encode(example) if wrong else []
+        rows = zip(items, self.run(items), strict=True)
+        sure = {unit: chance for item, row in rows for unit, (_, chance) in zip(item.units, row, strict=False)}
+        return [
+            Mistake(
+                f"{true}: {example.texts[0][start:end]}",
+                f"{predicted}: {example.texts[0][start:end]}",
+                min((chance for unit, chance in sure.items() if unit[0] < end and start < unit[1]), default=0),
+            )
+            for (start, end), (true, predicted) in wrong.items()
+        ]
 
     def metrics(self, examples: Sequence[TagExample], predictions: Sequence[Prediction]) -> dict[str, float]:
         true = {(index, *span) for index, example in enumerate(examples) for span in example.spans or []}

@@ -4,14 +4,19 @@ from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_unmerged
 from permlm.model.adapters import add_adapters
 from permlm.runtime.model import Model
+from permlm.runtime.weights import rebuilt
 from permlm.settings import FinetuneOptions, PretrainOptions
 
 
-def open_start(name: str, options: PretrainOptions | FinetuneOptions) -> Unmerged:
+def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions) -> Unmerged:
     """The model that a run starts from."""
+    if isinstance(start, Model):
+        weights = {name: weight.to("cpu", copy=True) for name, weight in start.weights().items()}
+        model = rebuilt(start, start.network.config, weights)
+        return Unmerged(model, frozen=weights, base_pretraining=model.pretraining)
     if options.lora:
-        return load_unmerged(name, options.revision, options.lora)
-    model = load_model(name, options.revision)
+        return load_unmerged(start, options.revision, options.lora)
+    model = load_model(start, options.revision)
     return Unmerged(model, base_pretraining=model.pretraining)
 
 

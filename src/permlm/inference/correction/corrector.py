@@ -15,12 +15,14 @@ import numpy as np
 import regex
 import torch
 
+from permlm.console import with_parts
 from permlm.inference.correction.confusions import COSTS, Confusions, is_han
 from permlm.inference.correction.passages import Passage, Unit, passages
 from permlm.inference.requests import ScoringRequest, score_requests, total_log_probs
 from permlm.model.batch import Batch
 from permlm.model.decoding import DecodeState
 from permlm.model.padding import pad, padding_mask
+from permlm.notebook import Shown
 from permlm.runtime.batching import by_length, in_blocks
 from permlm.runtime.model import Model
 from permlm.settings import check_number
@@ -49,7 +51,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Correction:
+class Correction(Shown):
     text: str
     corrected: str
     edits: list[Edit]
@@ -247,8 +249,5 @@ def _suspects(passage: Passage) -> list[Unit]:
 
 
 def _correction(text: str, edits: list[Edit]) -> Correction:
-    edits, parts, done = sorted(edits, key=lambda edit: edit.start), [], 0
-    for edit in edits:
-        parts += [text[done : edit.start], edit.new]
-        done = edit.end
-    return Correction(text, "".join(parts) + text[done:], edits)
+    edits = sorted(edits, key=lambda edit: edit.start)
+    return Correction(text, with_parts(text, ((edit.start, edit.end, edit.new) for edit in edits)), edits)

@@ -31,6 +31,7 @@ from permlm.text.unknown import report_unknown
 from permlm.text.vocabulary import learn_tokenizer
 from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
+from permlm.training.in_memory import NOTHING, InMemory
 from permlm.training.loop import describe_results, train
 from permlm.training.plan import Plan
 from permlm.training.run import Run, open_run
@@ -41,13 +42,15 @@ _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by d
 _RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to each width
 
 
-def finetune(name: str | None, data: Source, task_name: TaskName, out: Path, options: FinetuneOptions) -> Model:
+def finetune(
+    name: str | None, data: Source, task_name: TaskName, out: Path, options: FinetuneOptions, given: InMemory = NOTHING
+) -> Model:
     _check(name, task_name, options)
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
         seed_generators(options.seed or 0, device)
         precision = world.first(lambda: run.precision(options.precision, device))
-        job, plan, fingerprints = _set_up(name, data, task_named(task_name), options, run, device, precision)
+        job, plan, fingerprints = _set_up(name, data, given, task_named(task_name), options, run, device, precision)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
     return load_model(str(out.resolve())).place(device, options.precision)
@@ -70,6 +73,7 @@ def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> N
 def _set_up(
     name: str | None,
     data: Source,
+    given: InMemory,
     kind: type[Task],
     options: FinetuneOptions,
     run: Run,
@@ -78,7 +82,7 @@ def _set_up(
 ) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
     examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
     DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
-    start = open_start(name, options) if name else None
+    start = open_start(given.model or name, options) if name else None
     model = start.model if start else _untrained(examples, options, run)
     head = kind.new_head(examples, model, options)
     seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
@@ -95,8 +99,8 @@ def _set_up(
     n_read = len(examples)
     if options.max_examples and options.max_examples < n_read:
         examples = [examples[index] for index in sorted(rng.permutation(n_read)[: options.max_examples])]
-    if options.valid:
-        held_out = read_examples(kind, options.valid, options, model.head.config)
+    if (valid := (options.valid or None) if given.valid is None else given.valid) is not None:
+        held_out = read_examples(kind, valid, options, model.head.config)
     else:
         examples, held_out = _hold_out(examples, kind.shares_passages, rng)
     say(

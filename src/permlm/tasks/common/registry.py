@@ -1,15 +1,18 @@
 """The tasks by name, and running one over a file."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from permlm import plugins
 from permlm.data.reader import Source, name_of
+from permlm.data.sheet import check_sheet
 from permlm.errors import DataError, UnsupportedError
 from permlm.model.heads import HeadConfig
 from permlm.runtime.batching import in_blocks
 from permlm.runtime.model import Model
-from permlm.settings import ColumnOptions, DataOptions
+from permlm.settings import ColumnOptions, DataOptions, EvaluateOptions
+from permlm.tasks.common.analysis import by_class, write_mistakes
 from permlm.tasks.common.task import Example, Prediction, Task
 from permlm.text.unknown import UnknownTokens, report_unknown
 
@@ -31,12 +34,20 @@ def read_examples(kind: type[Task], source: Source, options: DataOptions, head: 
     return examples
 
 
-def evaluate_task(model: Model, sources: Sequence[Source], options: DataOptions) -> dict[str, float]:
+def evaluate_task(model: Model, sources: Sequence[Source], options: EvaluateOptions) -> dict[str, Any]:
     task, head = task_of(model), model.head.config if model.head else None
+    if options.errors:
+        check_sheet(Path(options.errors))
     examples = [example for source in sources for example in read_examples(type(task), source, options, head)]
     report_unknown(model.tokenizer, distinct_texts(examples))
-    results = {"n_examples": len(examples)} | task.metrics(examples, task.predict(examples))
+    predictions = task.predict(examples)
+    results = {"n_examples": len(examples)} | task.metrics(examples, predictions)
     task.announce_cuts()
+    pairs = list(zip(examples, predictions, strict=True))
+    if options.by_class:
+        results |= by_class(outcome for pair in pairs for outcome in task.outcomes(*pair))
+    if options.errors:
+        write_mistakes(Path(options.errors), ((pair[0], mistake) for pair in pairs for mistake in task.mistakes(*pair)))
     return results
 
 

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from permlm.data.reader import Source
+from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.model.heads import HeadConfig
 from permlm.runtime.batching import by_length, packed_batch
@@ -43,6 +44,13 @@ class Item:
         return sum(len(window.ids) for window in self.windows)
 
 
+class Mistake(NamedTuple):
+    true: Any
+    predicted: Any
+    confidence: float  # the probability of what was predicted; for a number, how far off it is
+
+
+NO_LABEL = "(none)"
 E = TypeVar("E", bound=Example)
 Row = TypeVar("Row", bound=Item)
 
@@ -102,6 +110,13 @@ class Task(ABC, Generic[E, Row]):
     @abstractmethod
     def metrics(self, examples: Sequence[E], predictions: Sequence[Prediction]) -> dict[str, float]: ...
 
+    def mistakes(self, example: E, prediction: Prediction) -> list[Mistake]:
+        raise UnsupportedError("this task cannot list its mistakes; leave out --errors")
+
+    def outcomes(self, example: E, prediction: Prediction) -> list[tuple[str, str]]:
+        """The true and the predicted class of each decision. Either may be `NO_LABEL`."""
+        raise UnsupportedError("this task has no classes; leave out --by-class")
+
     def tune(self, examples: Sequence[E], predictions: list[Prediction]) -> dict[str, float]:
         """Settings chosen on held-out data. It may revise the predictions to match."""
         return {}
@@ -116,16 +131,19 @@ class Task(ABC, Generic[E, Row]):
         batch = packed_batch([window for item in items for window in item.windows])
         return TrainingBatch(batch, *self.answers(items), n_tokens=sum(item.n_tokens for item in items))
 
-    def predict(self, examples: Sequence[E]) -> list[Prediction]:
-        encoded = [self.encode(example) for example in examples]
-        items = [item for group in encoded for item in group]
+    def run(self, items: Sequence[Row]) -> list[Any]:
+        """`outputs` for any number of items."""
         outputs: list[Any] = [None] * len(items)
         with self.model.evaluating():
             for chosen in by_length([item.n_tokens for item in items]):
                 batch = self.model.send(self.make_batch([items[index] for index in chosen]))
                 for index, output in zip(chosen, self.outputs(batch), strict=True):
                     outputs[index] = output
-        remaining = iter(outputs)
+        return outputs
+
+    def predict(self, examples: Sequence[E]) -> list[Prediction]:
+        encoded = [self.encode(example) for example in examples]
+        remaining = iter(self.run([item for group in encoded for item in group]))
         return [
             self.decode(example, group, [next(remaining) for _ in group])
             for example, group in zip(examples, encoded, strict=True)

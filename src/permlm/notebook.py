@@ -1,0 +1,78 @@
+"""Results as HTML, for Jupyter. Users' text is always escaped."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from html import escape
+from typing import Any
+
+from permlm.console import printable, with_parts
+
+_MOST_ROWS = 100
+_REDDEST = 20  # bits of surprisal
+_NOT_SHOWN = ("ids", "targets", "tokens", "words", "edits", "corrected")  # too long, or part of the marked text
+
+
+class Shown:
+    """A result that shows as a table of one row."""
+
+    def _repr_html_(self) -> str:
+        return results_html([self])
+
+
+def text_html(text: object) -> str:
+    return escape(printable(str(text)))
+
+
+def block_html(inside: str) -> str:
+    """The classes keep Jupyter from setting text between dollar signs as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{inside}</div>'
+
+
+def table_html(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML already."""
+    head = "".join(f"<th>{text_html(name)}</th>" for name in names)
+    cells = ("".join(f'<td style="text-align:left;white-space:pre-wrap">{cell}</td>' for cell in row) for row in rows)
+    return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
+def columns_of(result: Any) -> dict[str, Any]:
+    if not is_dataclass(result):
+        return dict(result) if isinstance(result, Mapping) else {"text": result}
+    own = {field.name: getattr(result, field.name) for field in fields(result)}
+    if "result" not in own:
+        return own
+    inner = columns_of(own["result"])  # of a file's row
+    return {
+        f"input_{name}" if inner.get(name, value) != value else name: value for name, value in own["fields"].items()
+    } | inner
+
+
+def results_html(results: Sequence[Any]) -> str:
+    rows = [_cells(columns_of(result)) for result in results[:_MOST_ROWS]]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    more = f"<p>and {len(results) - _MOST_ROWS:,} more</p>" if len(results) > _MOST_ROWS else ""
+    return block_html(table_html(names, ([row.get(name, "") for name in names] for row in rows)) + more)
+
+
+def _cells(columns: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        name: f"{value:.3f}" if isinstance(value, float) else text_html(value)
+        for name, value in columns.items()
+        if name not in _NOT_SHOWN and value is not None
+    }
+    marks = [
+        x for name in ("words", "edits") if isinstance(own := columns.get(name), list) for x in own if is_dataclass(x)
+    ]
+    if marks:
+        cells["text"] = with_parts(columns["text"], map(_marked, marks), text_html)
+    return cells
+
+
+def _marked(part: Any) -> tuple[int, int, str]:
+    if hasattr(part, "gain"):
+        old, new = text_html(part.old), text_html(part.new)
+        shown = f'<del style="color:#c33">{old}</del><ins style="color:#292" title="{part.gain:.1f} nats">{new}</ins>'
+    else:
+        shade = f"background:rgba(255,60,60,{0.7 * min(1, max(0, part.surprisal / _REDDEST)):.2f})"
+        shown = f'<span style="{shade}" title="{part.surprisal:.1f} bits">{text_html(part.word)}</span>'
+    return part.start, part.end, shown
