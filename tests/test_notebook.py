@@ -32,7 +32,7 @@ def test_the_example_notebook_runs_with_one_line_of_progress_for_each_run(tmp_pa
     finally:
         InteractiveShell.clear_instance()
     lines = [(x.update, x.data["text/plain"]) for x in shown.outputs if "Training" in x.data["text/plain"]]
-    assert [is_update for is_update, _ in lines].count(False) == 2 and "step 20," in lines[-1][1]
+    assert [is_update for is_update, _ in lines].count(False) == 2 and "step 100," in lines[-1][1]
     assert "Training:" not in shown.stderr and all("<table" in result._repr_html_() for result in results[1:])
     assert [prediction["label"] for prediction in results[-1]] == ["pet", "pet", "wild"]
 
