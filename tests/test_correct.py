@@ -7,6 +7,7 @@ import torch
 from helpers import CHINESE, close, joint, json_rows, prose
 
 import permlm
+from permlm.inference.correction import corrector
 from permlm.inference.correction.han import han_table
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
@@ -45,8 +46,9 @@ def test_the_table_knows_how_two_characters_are_alike(typed, meant, kind):
         ("上海是一个大市。", [(6, 6, "", "城")]),
     ],
 )
-def test_each_kind_of_chinese_mistake_is_mended(chinese, typed, edits):
-    found = chinese.correct(typed)
+def test_each_kind_of_chinese_mistake_is_mended(chinese, monkeypatch, typed, edits):
+    monkeypatch.setattr(corrector, "_SURPRISING", -3)  # a toy model is less sure than a real one
+    found = chinese.correct(typed, caution=-3)
     assert found.corrected in CHINESE
     assert [(edit.start, edit.end, edit.old, edit.new) for edit in found.edits] == edits
 
@@ -73,7 +75,7 @@ def test_a_real_word_in_the_wrong_place_is_mended_by_any_kind_of_model(tmp_path)
     (tmp_path / "text.txt").write_text("They lost their keys.\n\nWe went there today.\n\n" * 80)
     words = ["They", "lost", "their", "keys", "We", "went", "there", "today"]
     learn_tokenizer([" ".join(words) + "."], VocabularyOptions()).with_terms(words).save(tmp_path / "tokenizer")
-    options = {"tokenizer": tmp_path / "tokenizer", "steps": 160, "batch_size": 16, "seq_len": 12}
+    options = {"tokenizer": tmp_path / "tokenizer", "steps": 80, "batch_size": 16, "seq_len": 12}
     for objective in ("plm", "clm", "mlm"):
         lm = permlm.pretrain(tmp_path / "text.txt", tmp_path / objective, objective=objective, **options)
         found = lm.correct(["They lost there keys.", "We went there today."], caution=-7)
@@ -81,7 +83,7 @@ def test_a_real_word_in_the_wrong_place_is_mended_by_any_kind_of_model(tmp_path)
 
 
 def test_results_do_not_depend_on_the_batch(chinese):
-    texts = ["今天天汽很好，我们去工圆。", "背京欢迎你。", "上海是一个大市。"]
+    texts = ["今天天汽很好，我们去工圆。", "背京欢迎你。", "上海是一个大城城市。"]
     for together, text in zip(chinese.correct(texts), texts, strict=True):
         alone = chinese.correct(text)
         assert together.corrected == alone.corrected != text

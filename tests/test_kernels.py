@@ -91,7 +91,7 @@ def test_recomputed_layers_give_the_same_gradients_under_dropout():
     for recompute in (False, True):
         calls.clear()
         torch.manual_seed(0)
-        with wrapped_layers(network, compile=False, recompute=recompute):
+        with wrapped_layers(network, torch.float32, compile=False, recompute=recompute):
             results.append(gradients(network, batch, None))
         assert len(calls) == 1 + recompute
     assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
@@ -250,7 +250,7 @@ def test_layers_share_their_compiled_graph_and_have_their_kernels_back_afterward
     torch.compiler.reset()
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    with wrapped_layers(network, compile=True, recompute=False):
+    with wrapped_layers(network, torch.float32, compile=True, recompute=False):
         compiled = network(batch).content
     assert len(graphs) == 1 and [vars(module).keys() for module in network.modules()] == before
     close(compiled, network(batch).content)

@@ -103,7 +103,7 @@ def pairs(
 ) -> None:
     """Measure how often the better text of a minimal pair scores higher, with a 95% confidence interval.
 
-    Example: permlm pairs english pairs.csv --text good --text bad --group phenomenon
+    Example: permlm pairs english pairs.csv --text good --text bad
 
     Args:
         text: Give it twice: the column of the better text, and then that of the worse. BLiMP needs none.

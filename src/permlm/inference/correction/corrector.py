@@ -130,9 +130,11 @@ class Corrector:
             yield self._pair(passage, *pair)
 
     def _glance(self, block: list[Passage]) -> None:
-        """A masked model doubts a wrong token even when it sees it. Any other model reads from left to right."""
-        model = self.model
-        is_masked = model.network.config.query_start == "mask" and model.objective.sees_right
+        """The BERT family has learned to doubt a wrong token even when it sees it. Others read from left to right."""
+        model, config = self.model, self.model.network.config
+        is_masked = config.placeholders or (not model.objective.autoregressive and model.pretraining.text_end is None)
+        if not (is_masked or model.objective.autoregressive):
+            return  # permlm's own masked models can do neither, so every unit stays a suspect
         for chosen in by_length([len(passage.ids) for passage in block]):
             rows = [block[index].ids for index in chosen]
             batch = Batch(pad(rows), real=padding_mask(rows))
@@ -242,10 +244,10 @@ class Corrector:
 
 
 def _suspects(passage: Passage) -> list[Unit]:
-    """Every word that is no single token; and the most suspicious of the other units."""
-    split = [unit for unit in passage.units if len(unit.tokens) > 1 and np.isfinite(unit.costs_V).any()]
-    whole = [unit for unit in passage.units if len(unit.tokens) == 1 and unit.suspicion > _LEAST_SUSPICION]
-    return split + sorted(whole, key=lambda unit: -unit.suspicion)[: 2 + len(passage.units) // _UNITS_A_SUSPECT]
+    """Every unit that got no glance, as a word of several tokens does; and the most suspicious of the others."""
+    unseen = [unit for unit in passage.units if unit.suspicion == np.inf and np.isfinite(unit.costs_V).any()]
+    doubted = [unit for unit in passage.units if _LEAST_SUSPICION < unit.suspicion < np.inf]
+    return unseen + sorted(doubted, key=lambda unit: -unit.suspicion)[: 2 + len(passage.units) // _UNITS_A_SUSPECT]
 
 
 def _correction(text: str, edits: list[Edit]) -> Correction:
