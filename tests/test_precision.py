@@ -17,6 +17,7 @@ from permlm.formats.families import FAMILIES
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.native import layer, library
 from permlm.kernels.precision import answering_in
+from permlm.kernels.quantisation import linear_in_int8
 
 NATIVE = pytest.mark.usefixtures("compiled_kernels")
 SHAPES = {
@@ -58,6 +59,15 @@ def test_products_with_rounded_weights_match_their_definitions(rows, depth, n_ou
     with answering_in(torch.int8):
         close(native.linear(x, weight, bias), F.linear(by_blocks(x, 127), by_blocks(weight, 63)) + bias, 2e-4)
         close(native.linear(x * 0, weight, None), torch.zeros(rows, n_out), 0)
+        spiked = x.clone().index_fill(1, torch.tensor([depth // 2, depth - 1]), 1e4)
+        outliers = spiked * (spiked == 1e4) * (depth > 128)
+        if depth not in range(126, 133):  # there the two are near the limit of 64 times the mean
+            exact = (
+                F.linear(by_blocks(spiked - outliers, 127), by_blocks(weight, 63))
+                + outliers.double() @ weight.double().T
+            )
+            close(native.linear(spiked, weight, None), exact, 0.05)
+            close(linear_in_int8(spiked, weight, None), exact, 0.05)
         x[-1, -1] = torch.nan
         assert native.linear(x, weight, None).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 

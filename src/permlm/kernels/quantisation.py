@@ -2,12 +2,18 @@
 
 One scale for a whole tensor would let a later token change how an earlier one is rounded, which leaks targets and
 ties a result to its batch.
+
+Pretrained models have a few huge inputs, which would magnify the rounding of the weights that they meet. As in
+LLM.int8() (Dettmers et al. 2022), those are multiplied in float32. Here each token finds its own.
 """
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from permlm.kernels.precision import rounded_once
+
 BLOCK = 64
+OUTLIER_RATIO = 64  # to the mean size of its token's inputs
 INPUT_LEVELS = 127
 WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which a full byte of weight would overflow
 
@@ -26,3 +32,10 @@ def rounded(x: Tensor, n_levels: int) -> Tensor:
 
 def rounded_weight(weight: Tensor) -> Tensor:
     return rounded(weight, WEIGHT_LEVELS)
+
+
+def linear_in_int8(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The plain form, in float32's arithmetic."""
+    outliers = x * (x.abs() > OUTLIER_RATIO * x.abs().mean(-1, keepdim=True))
+    usual = F.linear(rounded(x - outliers, INPUT_LEVELS), rounded_once(weight, rounded_weight), bias)
+    return usual + F.linear(outliers, weight) if outliers.any() else usual

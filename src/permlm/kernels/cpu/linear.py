@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
 from permlm.kernels.precision import forget_copies, in_use, rounded_once
-from permlm.kernels.quantisation import INPUT_LEVELS, rounded, rounded_weight
+from permlm.kernels.quantisation import linear_in_int8
 from permlm.model.adapters import AdaptedLinear
 from permlm.model.cache import KeyValues
 from permlm.model.heads import SpanHead
@@ -30,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if native.can_take(x, weight, bias) and not _has_faster_halves(x):
         return native.linear(x, weight, bias)
     if dtype == torch.int8:
-        return _few_rows(rounded(x, INPUT_LEVELS), rounded_once(weight, rounded_weight), bias)
+        return linear_in_int8(x, weight, bias)
     if dtype not in _HALVES:
         return _few_rows(x, weight, bias)
     bias = None if bias is None else rounded_once(bias, _HALVES[dtype])

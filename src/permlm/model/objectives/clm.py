@@ -31,6 +31,8 @@ class Clm(Objective):
         self, network: Network, batch: Batch, mask_id: int, memory: Memory | None = None
     ) -> tuple[Tensor, Memory | None]:
         assert batch.targets is not None
+        if memory is None and batch.real is not None:  # a row's last token predicts nothing, so it counts as padding
+            batch = replace(batch, real=batch.real & F.pad(batch.real[:, 1:], (0, 1)))
         output = network(replace(batch, targets=None), memory)
         # The first token has none before it, which leaves it the output bias.
         states_BTD = F.pad(output.content[:, :-1], (0, 0, 1, 0))

@@ -20,7 +20,7 @@ from permlm.model.ranks import HIDDEN
 
 _PARTS = {Layer, Attention, QueryBiases, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout}
 _PARTS |= {nn.ReLU, nn.GELU, nn.SiLU}
-_NO_WEIGHTS = Struct([None, None], [0, 0, 0])
+_NO_WEIGHTS = Struct([None] * 3, [0] * 3)
 _OF_CACHE = WeakIdKeyDictionary()  # the steps of one decoding describe each layer once
 
 

@@ -19,11 +19,10 @@ _LANES = 16
 def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
     """The struct `Weights` of dense.h, in the precision that is in use."""
     dtype = in_use() or torch.float32
-    if dtype == torch.float32:
-        data = weight.contiguous()
-    else:
+    data = exact = weight.contiguous()
+    if dtype != torch.float32:
         data = rounded_once(weight, _integer_blocks if dtype == torch.int8 else Tensor.bfloat16).contiguous()
-    return Struct([data, exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
+    return Struct([data, exact, exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
 
 
 def _integer_blocks(weight: Tensor) -> Tensor:

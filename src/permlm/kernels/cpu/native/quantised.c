@@ -5,6 +5,7 @@
 #include "dense.h"
 
 #define DEPTH_BLOCK 64
+#define OUTLIER_RATIO 64
 #define WEIGHT_ZERO 64                       // is added to each weight, because one of the two bytes has no sign
 #define INTEGER_ROWS (WIDTH == 8 ? 4 : 8)    // of a tile: eight vectors of sums
 #define TASK_BYTES (96 << 10)                // of rounded inputs, which stay in a core's own cache
@@ -23,27 +24,51 @@ typedef struct {
     };
     int start;  // of a sum, which takes WEIGHT_ZERO out again
     float scale;
+    // A row has fewer outliers than blocks, so block n also holds its n-th one. An outlier of 0 ends that list.
+    int column;
+    float outlier;
 } InputBlock;
 
-INLINE void round_block(const float *restrict x, InputBlock *restrict block) {
-    Floats largest = {0}, not_finite = {0};
+INLINE void round_block(const float *restrict x, float limit, InputBlock *restrict block) {
+    float usual[DEPTH_BLOCK];
+    Floats largest = {0};
     for (int k = 0; k < DEPTH_BLOCK; k += WIDTH) {
-        largest = larger(largest, magnitude(load(x + k)));
-        not_finite += load(x + k) * 0;
+        *(Floats *)(usual + k) = zero_where(magnitude(load(x + k)) > limit, load(x + k));
+        largest = larger(largest, magnitude(load(usual + k)));
     }
     float peak = fmaxf(largest_of(largest), 1e-30f), factor = 127 / peak;
     int total = 0;
 #pragma omp simd reduction(+ : total)
-    for (int k = 0; k < DEPTH_BLOCK; k++) total += block->values[k] = (int)__builtin_rintf(x[k] * factor);
+    for (int k = 0; k < DEPTH_BLOCK; k++) total += block->values[k] = (int)__builtin_rintf(usual[k] * factor);
     block->start = -WEIGHT_ZERO * total;
-    block->scale = peak / 127 + sum_of(not_finite);
+    block->scale = peak / 127 + limit * 0;  // which keeps NaN
+    block->outlier = 0;
 }
 
 static void round_row(const float *x, long depth, InputBlock *blocks) {
-    long k = 0;
-    for (; k + DEPTH_BLOCK <= depth; k += DEPTH_BLOCK) round_block(x + k, blocks++);
+    Floats totals[4] = {0}, largest[4] = {0};
+    long whole = depth / DEPTH_BLOCK * DEPTH_BLOCK, n_found = 0;
     float rest[DEPTH_BLOCK] = {0};
-    if (k < depth) round_block(memcpy(rest, x + k, (depth - k) * sizeof(float)), blocks);
+    memcpy(rest, x + whole, (depth - whole) * sizeof(float));
+    for (long k = 0; k < depth; k += 4 * WIDTH) {
+        for (int i = 0; i < 4; i++) {
+            Floats sizes = magnitude(load((k < whole ? x + k : rest + k - whole) + i * WIDTH));
+            totals[i] += sizes, largest[i] = larger(largest[i], sizes);
+        }
+    }
+    float limit = sum_of((totals[0] + totals[1]) + (totals[2] + totals[3])) / depth * OUTLIER_RATIO;
+    for (long k = 0; k < depth; k += DEPTH_BLOCK) round_block(k < whole ? x + k : rest, limit, blocks + k / DEPTH_BLOCK);
+    if (!(largest_of(larger(larger(largest[0], largest[1]), larger(largest[2], largest[3]))) > limit)) return;
+    for (long k = 0; k < depth && n_found < parts(depth, DEPTH_BLOCK); k++)
+        if (fabsf(x[k]) > limit) blocks[n_found].column = k, blocks[n_found++].outlier = x[k];
+}
+
+INLINE void add_outliers(const Weights *w, const InputBlock *x, long n_blocks, long panel, Line *out) {
+    long first = panel * LANES, n_lanes = min(LANES, w->n_out - first);
+    for (long n = 0; n < n_blocks && x[n].outlier; n++) {
+        const float *column = w->exact + first * w->depth + x[n].column;
+        for (long lane = 0; lane < n_lanes; lane++) out->lane[lane] += x[n].outlier * column[lane * w->depth];
+    }
 }
 
 // `n_rows` is a constant at each call, so that the sums stay in registers.
@@ -81,6 +106,7 @@ static void multiply_panel(const Dense *d, const Weights *w, const InputBlock *x
         else if (height == 2) multiply_integers(2, rows, blocks, n_blocks, tile, true);
         else if (i == top) multiply_integers(INTEGER_ROWS, rows, blocks, n_blocks, tile, true);
         else multiply_integers(INTEGER_ROWS, rows, blocks, n_blocks, tile, false);
+        for (long row = 0; row < height; row++) add_outliers(w, rows + row * n_blocks, n_blocks, panel, tile + row);
         finish_rows(d, w, tile, i, height, panel * LANES);
     }
 }
