@@ -55,7 +55,7 @@ def test_products_with_rounded_weights_match_their_definitions(rows, depth, n_ou
     x, weight, bias = torch.randn(rows, depth + 1)[:, 1:], torch.randn(n_out, depth), torch.randn(n_out)
     x[0], weight[0] = x[0].sign(), weight[0].sign()  # every byte at its limit
     with answering_in(torch.bfloat16):
-        close(native.linear(x, weight, bias), F.linear(x.double(), weight.bfloat16().double()) + bias, 2e-4)
+        close(native.linear(x, weight, bias), F.linear(x.bfloat16().double(), weight.bfloat16().double()) + bias, 2e-4)
     with answering_in(torch.int8):
         close(native.linear(x, weight, bias), F.linear(by_blocks(x, 127), by_blocks(weight, 63)) + bias, 2e-4)
         close(native.linear(x * 0, weight, None), torch.zeros(rows, n_out), 0)
@@ -68,8 +68,10 @@ def test_products_with_rounded_weights_match_their_definitions(rows, depth, n_ou
             )
             close(native.linear(spiked, weight, None), exact, 0.05)
             close(linear_in_int8(spiked, weight, None), exact, 0.05)
-        x[-1, -1] = torch.nan
-        assert native.linear(x, weight, None).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
+    x[-1, -1] = torch.nan
+    for dtype in (torch.bfloat16, torch.int8):
+        with answering_in(dtype):
+            assert native.linear(x, weight, None).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
 
 
 @NATIVE
@@ -158,12 +160,30 @@ def test_weights_stay_float32_and_changes_to_them_are_followed(tmp_path, precisi
 
 
 @NATIVE
-def test_a_processor_with_bf16_multiplies_many_rows_in_it(monkeypatch):
+def test_a_processor_with_a_matrix_unit_leaves_many_rows_to_pytorch(monkeypatch):
     lm, text = LanguageModel(placed("bf16", "bert")), letters(40)
-    monkeypatch.setattr(native, "has_bf16", lambda: False)
-    widened = lm.embed(text)
-    monkeypatch.setattr(native, "has_bf16", lambda: True)
-    assert 0 < abs(lm.embed(text) - widened).max() < 0.03
+    monkeypatch.setattr(native, "has_matrix_unit", lambda: False)
+    ours = lm.embed(text)
+    monkeypatch.setattr(native, "has_matrix_unit", lambda: True)
+    assert 0 < abs(lm.embed(text) - ours).max() < 0.03
+
+
+@NATIVE
+@pytest.mark.parametrize("family", ["xlnet", "modernbert"])
+def test_training_in_bf16_attends_in_float32_and_has_the_plain_gradients(monkeypatch, family):
+    network, batch, calls, attend = placed("fp32", family).network, random_batch(0, length=23), [], native.attend
+    batch = Batch(batch.tokens, batch.ranks, batch.targets)
+    monkeypatch.setattr(native, "has_matrix_unit", lambda: False)
+    monkeypatch.setattr(native, "attend", lambda *given: calls.append(given[0][0].dtype) or attend(*given))
+
+    def gradient(network, in_bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            network(batch).query.sin().sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.grad is not None])
+
+    plain = gradient(with_kernel(copy.deepcopy(network), "plain"), False)
+    assert 0 < (gradient(network, True) - plain).norm() < 0.05 * plain.norm()
+    assert calls == [torch.float32] * 2
 
 
 def test_commands_take_int8_unless_they_train(run, corpus, cli, tmp_path):

@@ -25,9 +25,15 @@ def attend(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attenti
 
 def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:
     operands = [query_BNQH, *operands_of(self, seen)]
-    if not native.can_attend(operands, layout) or self.right_gate is not None:
+    if self.right_gate is not None:
         return tiled(self, query_BNQH, seen, layout)
-    return native.attend(operands, layout, dropout_rate(self)), None
+    if native.can_attend(operands, layout):
+        return native.attend(operands, layout, dropout_rate(self)), None
+    if torch.is_autocast_enabled("cpu") and native.is_built() and not native.has_matrix_unit():
+        with torch.autocast("cpu", enabled=False):  # PyTorch's small products in bf16 are slower than ours in float32
+            if native.can_attend(operands := [x.float() for x in operands], layout):
+                return native.attend(operands, layout, dropout_rate(self)).to(query_BNQH.dtype), None
+    return tiled(self, query_BNQH, seen, layout)
 
 
 def tiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: AttentionLayout) -> Result:

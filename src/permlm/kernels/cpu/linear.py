@@ -18,7 +18,7 @@ from permlm.model.layer import Layer
 from permlm.model.layout import AttentionLayout
 
 FEW_ROWS = 256
-_MOST_WIDENED = 16  # rows
+_MATRIX_UNIT_ROWS = 16
 _HALVES = {torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
 Result = tuple[Tensor, Tensor | None]
 
@@ -39,8 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _has_faster_halves(x: Tensor) -> bool:
-    """A processor with instructions for bf16 multiplies twice as fast in it, which pays once there are enough rows."""
-    return in_use() == torch.bfloat16 and x.shape[:-1].numel() > _MOST_WIDENED and native.has_bf16()
+    """Whether to leave a product in bf16 to PyTorch."""
+    return in_use() == torch.bfloat16 and x.shape[:-1].numel() > _MATRIX_UNIT_ROWS and native.has_matrix_unit()
 
 
 def layer(self: Layer, x_BQD: Tensor, content_BTD: Tensor, past: KeyValues, layout: AttentionLayout) -> Result:

@@ -8,9 +8,9 @@
 enum { FLOAT32, BFLOAT16, INT8 };
 
 typedef struct {
-    const void *data;   // [n_out][depth]; for INT8, see quantised.c. NULL where a layer has no such matrix
+    const void *data;    // [n_out][depth], or as in halves.c or quantised.c. NULL where a layer has no such matrix
     const float *exact;  // the same in float32
-    const float *bias;  // may be NULL
+    const float *bias;   // may be NULL
     long n_out, depth, format;
 } Weights;
 
@@ -20,6 +20,15 @@ typedef struct {
     long x_stride, out_stride, n_rows, activation;
     long gates;  // whether the result multiplies what `out` holds
 } Dense;
+
+// A tile of a rounded product is two vectors wide: one panel with AVX2, and two with AVX-512. So a rounded matrix has an
+// even number of panels.
+#define ROUNDED_ROWS (WIDTH == 8 ? 4 : 8)
+#define TILE_PANELS (2 / PARTS)
+#define EACH_SIDE for (int side = 0; side < 2; side++)
+#define EACH_PANEL for (int panel = 0; panel < TILE_PANELS; panel++)
+#define AT_SIDE(tile, row) tile[side / PARTS][row].part[side % PARTS]
+typedef Line Tile[TILE_PANELS][ROUNDED_ROWS];
 
 // A tile has rows of x down its lines and outputs along its lanes; if `swapped`, the other way round.
 INLINE void finish(const Dense *d, const Weights *w, Line *tile, bool swapped, long row, long n_rows, long column,

@@ -3,9 +3,16 @@
 // clang-format off
 #include "attention.c"
 #include "attention_backward.c"
-#include "quantised.c"
+#include "rounded.c"
 #include "dense.c"
 #include "norm.c"
 #include "layer.c"
 
+#include <cpuid.h>
+
 int has_bf16(void) { return __builtin_cpu_supports("avx512bf16") != 0; }
+
+int has_matrix_unit(void) {  // Intel's AMX, for bfloat16
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> 22 & 1;
+}

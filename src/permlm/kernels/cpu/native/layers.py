@@ -14,6 +14,7 @@ from permlm.kernels.quantisation import BLOCK, WEIGHT_LEVELS, quantised
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]  # as in activation.h
 _FORMATS = [torch.float32, torch.bfloat16, torch.int8]  # as in dense.h
 _LANES = 16
+_TILE = 2 * _LANES  # outputs
 
 
 def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
@@ -21,15 +22,21 @@ def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
     dtype = in_use() or torch.float32
     data = exact = weight.contiguous()
     if dtype != torch.float32:
-        data = rounded_once(weight, _integer_blocks if dtype == torch.int8 else Tensor.bfloat16).contiguous()
+        data = rounded_once(weight, _integer_blocks if dtype == torch.int8 else _half_pairs).contiguous()
     return Struct([data, exact, exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
+
+
+def _half_pairs(weight: Tensor) -> Tensor:
+    """The lines of halves.c."""
+    halves = F.pad(weight.bfloat16(), (0, weight.shape[1] % 2, 0, -len(weight) % _TILE))
+    return halves.contiguous().view(torch.int32).unflatten(0, (-1, _LANES)).mT.contiguous()
 
 
 def _integer_blocks(weight: Tensor) -> Tensor:
     """The `WeightBlock`s of quantised.c."""
     parts = []
     for rows in weight.split(1024):  # which stay in the cache
-        levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _LANES)), WEIGHT_LEVELS)
+        levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _TILE)), WEIGHT_LEVELS)
         shifted = (levels + WEIGHT_LEVELS + 1).to(torch.uint8).view(-1, _LANES, levels.shape[1], BLOCK)
         quads = shifted.view(torch.int32).permute(0, 2, 3, 1)
         parts.append(

@@ -51,6 +51,11 @@ def has_bf16() -> bool:
     return LIBRARY is not None and bool(LIBRARY.has_bf16())
 
 
+def has_matrix_unit() -> bool:
+    """With Intel's AMX, PyTorch multiplies in bf16 far faster than any vector instructions do."""
+    return LIBRARY is not None and bool(LIBRARY.has_matrix_unit())
+
+
 def is_plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> bool:
     return x is None or (
         type(x) in (Tensor, nn.Parameter)
