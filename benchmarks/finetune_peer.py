@@ -1,94 +1,155 @@
-"""Fine-tune with transformers, with the settings that `permlm finetune` takes for a small pretrained model.
+"""Fine-tune with permlm and with transformers: the same model, rows, rate, batch size, schedule and epochs.
 
-python benchmarks/finetune_peer.py classify sst2/train.tsv sst2/dev.tsv --epochs 2 --batch-size 32
-python benchmarks/finetune_peer.py tag train.conll dev.conll --epochs 5 --batch-size 16
+    python benchmarks/finetune_peer.py tag splits/wikigold --epochs 5 --batch-size 16 --seeds 3
+    python benchmarks/finetune_peer.py classify splits/sst2 --epochs 1 --batch-size 32 --sides permlm lora
+    python benchmarks/finetune_peer.py tag splits/wikigold --epochs 1 --batch-size 16 --sides identical
+
+The rows come from finetune_splits.py. Each run has a process of its own, trains on all the rows, and keeps its last
+weights. Its time is the processor's, with loading and saving. `identical` gives both libraries the same first
+weights and batches, without dropout, and shows how far apart they end.
 """
 
 import argparse
+import json
 import math
+import multiprocessing
 import random
+import resource
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as hf
-from seqeval.metrics import f1_score
+from peer_tasks import TASKS
+
+import permlm
+from permlm.tasks.tag import Tag
+
+LORA_RANK = 16
 
 
-def read_sentences(path):
-    rows = [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()[1:]]
-    return [(text, [label]) for text, label in rows]
+def rows_of(args, part):
+    return [json.loads(line) for line in permlm.read_lines(f"{args.rows}-{part}.jsonl")]
 
 
-def read_conll(path):
-    blocks = [[line.split() for line in block.splitlines()] for block in path.read_text("utf-8").strip().split("\n\n")]
-    return [tuple(map(list, zip(*block, strict=True))) for block in blocks if block[0][0] != "-DOCSTART-"]
+def peer_task(args):
+    hf.logging.set_verbosity_error(), hf.logging.disable_progress_bar()
+    return TASKS[args.task](hf.AutoTokenizer.from_pretrained(args.model), rows_of(args, "train"))
 
 
-def encode(tokenizer, examples, names, tagging):
-    inputs = tokenizer([text for text, _ in examples], is_split_into_words=tagging, padding=True, return_tensors="pt")
-    if not tagging:
-        return {**inputs, "labels": torch.tensor([names.index(labels[0]) for _, labels in examples])}
-    targets = torch.full_like(inputs["input_ids"], -100)
-    for row, (_, labels) in enumerate(examples):
-        for word, label in enumerate(labels):
-            targets[row, inputs.word_to_tokens(row, word).start] = names.index(label)
-    return {**inputs, "labels": targets}
-
-
-def batches_by_length(examples, size):
-    shuffled, batches = random.sample(examples, len(examples)), []
+def batches_by_length(task, rows, size):
+    shuffled, batches = random.sample(rows, len(rows)), []
     for start in range(0, len(shuffled), 50 * size):
-        pool = sorted(shuffled[start : start + 50 * size], key=lambda example: len(example[0]))
+        pool = sorted(shuffled[start : start + 50 * size], key=task.length)
         batches += [pool[first : first + size] for first in range(0, len(pool), size)]
     return random.sample(batches, len(batches))
 
 
+def autocast(args):
+    return torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bf16")
+
+
+def train_theirs(args, model, batches, n_steps):
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=args.lr, weight_decay=0.01, fused=True)
+    schedule = hf.get_linear_schedule_with_warmup(optimizer, n_steps // 10, n_steps)
+    for batch in batches:
+        with autocast(args):
+            loss = model(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+
+
+def score_theirs(args, task, model):
+    batches = batches_by_length(task, rows_of(args, "dev"), 32)
+    with torch.inference_mode(), autocast(args):
+        guesses = [guess for batch in batches for guess in task.predict(model.eval(), batch)]
+    return task.score([row for batch in batches for row in batch], guesses)
+
+
+def theirs(args, seed):
+    task, rows, started = peer_task(args), rows_of(args, "train"), time.process_time()
+    hf.set_seed(seed)
+    model = task.model(args.model)
+    batches = [batch for _ in range(args.epochs) for batch in batches_by_length(task, rows, args.batch_size)]
+    train_theirs(args, model, map(task.batch, batches), len(batches))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+    return time.process_time() - started, peak(), score_theirs(args, task, model)
+
+
+def ours(args, seed, **options):
+    rows, started = rows_of(args, "train"), time.process_time()
+    options = {"model": args.model, "lr": None if "lora" in options else args.lr} | options
+    options |= {"epochs": args.epochs, "batch_size": args.batch_size, "precision": args.precision, "seed": seed}
+    with tempfile.TemporaryDirectory() as out:
+        lm = permlm.finetune(data=rows, task=args.task, out=out, valid=rows[:8], eval_every=10**6, **options)
+        return time.process_time() - started, peak(), lm.evaluate(rows_of(args, "dev"))[TASKS[args.task].metric]
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def identical(args, seed):
+    """transformers trains on the batches that permlm made."""
+    task, batches, make_batch = peer_task(args), [], Tag.make_batch
+    hf.set_seed(seed)
+    model = task.model(args.model, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+
+    def noted(self, items):
+        batches.append(make_batch(self, items))
+        return batches[-1]
+
+    def converted(batch):
+        tokens, answers = batch.inputs.tokens, batch.answers
+        tags = answers["tags"].masked_fill(~answers["counted"], -100)
+        labels = torch.full_like(tokens, -100).scatter(1, answers["firsts"], tags)
+        return {"input_ids": tokens, "attention_mask": batch.inputs.real, "labels": labels}
+
+    with tempfile.TemporaryDirectory() as start, mock.patch.object(Tag, "make_batch", noted):
+        model.save_pretrained(start), task.tokenizer.save_pretrained(start)
+        own = ours(args, seed, model=start, dropout=0)[-1]
+    n_steps = args.epochs * math.ceil(len(rows_of(args, "train")) / args.batch_size)
+    train_theirs(
+        args, model, map(converted, [x for x in batches if len(x.inputs.tokens) == args.batch_size][:n_steps]), n_steps
+    )
+    return own, score_theirs(args, task, model)
+
+
+def run(args, side, seed):
+    if side == "identical":
+        return "permlm {:.4f}, transformers {:.4f}".format(*identical(args, seed))
+    options = {"lora": LORA_RANK} if side == "lora" else {}
+    seconds, gigabytes, score = theirs(args, seed) if side == "transformers" else ours(args, seed, **options)
+    return f"{score:.4f} in {seconds:.0f} s, with a peak of {gigabytes:.2f} GB"
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["classify", "tag"])
-    parser.add_argument("train", type=Path)
-    parser.add_argument("dev", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("rows", type=Path, help="what comes before -train.jsonl and -dev.jsonl")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
-    parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lr", type=float, default=1e-4, help="adapters take permlm's default")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--seeds", type=int, default=1)
+    sides = ["permlm", "transformers", "lora", "identical"]
+    parser.add_argument("--sides", nargs="+", choices=sides, default=sides[:2])
     args = parser.parse_args()
-    hf.set_seed(args.seed)
+    if "identical" in args.sides and args.task != "tag":
+        parser.error("identical is only for tag")
 
-    tagging = args.task == "tag"
-    train, dev = map(read_conll if tagging else read_sentences, [args.train, args.dev])
-    names = sorted({label for _, labels in train for label in labels})
-    tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
-    kind = hf.AutoModelForTokenClassification if tagging else hf.AutoModelForSequenceClassification
-    model = kind.from_pretrained(args.model, num_labels=len(names)).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0.01, fused=True)
-    steps = args.epochs * math.ceil(len(train) / args.batch_size)
-    schedule = hf.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
-
-    started = time.perf_counter()
-    for _ in range(args.epochs):
-        for batch in batches_by_length(train, args.batch_size):
-            model(**encode(tokenizer, batch, names, tagging)).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-    seconds = time.perf_counter() - started
-
-    model.eval()
-    truth, guesses = [], []
-    with torch.no_grad():
-        for batch in batches_by_length(dev, 32):
-            inputs = encode(tokenizer, batch, names, tagging)
-            for (_, labels), best, target in zip(
-                batch, model(**inputs).logits.argmax(-1), inputs["labels"], strict=True
-            ):
-                truth.append(labels)
-                guesses.append([names[index] for index in best[target != -100].flatten()])
-    score = f1_score(truth, guesses) if tagging else sum(a == b for a, b in zip(truth, guesses, strict=True)) / len(dev)
-    print(f"{'f1' if tagging else 'accuracy'} {score:.4f} after {seconds:.0f} s of training")
+    task, dev = peer_task(args), rows_of(args, "dev")
+    print(f"{args.rows.name}, {task.metric}: the trivial baseline has {task.score(dev, task.trivial(dev)):.4f}")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        for seed in range(args.seeds):
+            for side in args.sides:
+                print(f"seed {seed}, {side}: {processes.submit(run, args, side, seed).result()}", flush=True)
 
 
 if __name__ == "__main__":
