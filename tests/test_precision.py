@@ -173,7 +173,6 @@ def test_a_processor_with_a_matrix_unit_leaves_many_rows_to_pytorch(monkeypatch)
 def test_training_in_bf16_attends_in_float32_and_has_the_plain_gradients(monkeypatch, family):
     network, batch, calls, attend = placed("fp32", family).network, random_batch(0, length=23), [], native.attend
     batch = Batch(batch.tokens, batch.ranks, batch.targets)
-    monkeypatch.setattr(native, "has_matrix_unit", lambda: False)
     monkeypatch.setattr(native, "attend", lambda *given: calls.append(given[0][0].dtype) or attend(*given))
 
     def gradient(network, in_bf16):

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -80,6 +80,11 @@ def with_parts(text: str, parts: Iterable[tuple[int, int, str]], plain: Callable
         pieces += [plain(text[done:start]), new]
         done = end
     return "".join(pieces) + plain(text[done:])
+
+
+def input_columns(fields: dict[str, Any], taken: Container[str]) -> dict[str, Any]:
+    """To stand beside a result. A column whose name the result has taken gets `input_` before it."""
+    return {f"input_{name}" if name in taken else name: value for name, value in fields.items()}
 
 
 class Meter:

@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 from html import escape
 from typing import Any
 
-from permlm.console import printable, with_parts
+from permlm.console import input_columns, printable, with_parts
 
 _MOST_ROWS = 100
 _REDDEST = 20  # bits of surprisal
@@ -42,9 +42,8 @@ def columns_of(result: Any) -> dict[str, Any]:
     if "result" not in own:
         return own
     inner = columns_of(own["result"])  # of a file's row
-    return {
-        f"input_{name}" if inner.get(name, value) != value else name: value for name, value in own["fields"].items()
-    } | inner
+    taken = [name for name, value in own["fields"].items() if inner.get(name, value) != value]
+    return input_columns(own["fields"], taken) | inner
 
 
 def results_html(results: Sequence[Any]) -> str:

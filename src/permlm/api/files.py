@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from permlm.api.arguments import PathLike
+from permlm.console import input_columns
 from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
@@ -76,6 +77,6 @@ def write_word_scores(rows: Iterable[Row[Score]], out: PathLike) -> int:
             SettingsError.require(row.result.words is not None, "the rows have no words: score them with per_word=True")
             for word_number, word in enumerate(row.result.words or [], 1):
                 own = {"text_number": text_number, "word_number": word_number} | asdict(word)
-                yield {f"input_{name}" if name in own else name: value for name, value in row.fields.items()} | own
+                yield input_columns(row.fields, own) | own
 
     return write_sheet(Path(out), words())

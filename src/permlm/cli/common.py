@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Parameter
 
 import permlm
-from permlm.console import printable
+from permlm.console import input_columns, printable
 from permlm.settings import LoadOptions, Options
 
 T = TypeVar("T")
@@ -58,6 +58,6 @@ def one_line(cell: object) -> str:
 
 
 def beside(row: "permlm.Row[Any]", result: dict[str, Any]) -> dict[str, Any]:
-    """The input's columns and the result. A column whose name the result needs gets `input_` before it."""
+    """The input's columns and the result."""
     fields = {name: value for name, value in row.fields.items() if (name, value) != ("text", result.get("text"))}
-    return {f"input_{name}" if name in result else name: value for name, value in fields.items()} | result
+    return input_columns(fields, result) | result

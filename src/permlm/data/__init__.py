@@ -1,1 +1,1 @@
-"""Users' files: decoding, corpora, tables and rows."""
+"""The one reader: a user's file, or rows in memory, become records."""

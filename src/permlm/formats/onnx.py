@@ -56,9 +56,9 @@ class _Graph(nn.Module):
             return *outputs, self.head.no_answer_logit(states_BTD, start_BT, (input_ids == self.cls).long().argmax(1))
         if self.head is None:
             return (states_BTD,)
-        return states_BTD, self.head(states_BTD, real_BT) if isinstance(self.head, SequenceHead) else self.head(
-            states_BTD
-        )
+        if isinstance(self.head, SequenceHead):
+            return states_BTD, self.head(states_BTD, real_BT)
+        return states_BTD, self.head(states_BTD)
 
 
 def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> None:

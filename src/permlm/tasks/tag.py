@@ -33,6 +33,7 @@ from permlm.training.job import TrainingBatch
 # An invisible character is no unit. Inside a word it is part of the word, unless it is a zero-width space.
 _CHARACTER_UNITS = r"[^\s\p{Cf}]"
 _WORD_UNITS = rf"{WORD_CHARACTER}+(?:(?:(?!\u200b)\p{{Cf}})+{WORD_CHARACTER}+)*|{_CHARACTER_UNITS}"
+_OLDER_UNITS = {WORD_PATTERN: _WORD_UNITS, r"\S": _CHARACTER_UNITS}  # as earlier releases stored them
 _UNSPOKEN = dict.fromkeys(map(ord, "\xad\u200e\u200f\u2060\ufeff"))  # which change no word
 
 
@@ -53,9 +54,7 @@ class Tag(Task[TagExample, TagItem]):
         self.labels = list(map(standard_tags(self.labels).__getitem__, self.labels))
         self.head, self.scheme = model.head, scheme_of(self.labels)
         stored = self.settings.get("unit_pattern", _WORD_UNITS)
-        self.pattern = {WORD_PATTERN: _WORD_UNITS, r"\S": _CHARACTER_UNITS}.get(
-            stored, stored
-        )  # as older models had them
+        self.pattern = _OLDER_UNITS.get(stored, stored)
         self._pieces = lru_cache(2**16)(self._tokenise)
 
     @classmethod

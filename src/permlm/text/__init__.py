@@ -1,1 +1,1 @@
-"""From users' files to token ids."""
+"""From text to token ids: tokenizers, and the token store."""

@@ -20,9 +20,8 @@ from permlm.text.scripts import is_word_character
 XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
 _KEPT_PATTERNS = 256
 SETTINGS_FILE = "permlm_tokenizer.json"
-FORMAT_VERSION = (
-    2  # which adds a decoder's tokens. Any other tokenizer is written as version 1, and keeps its fingerprint
-)
+# Version 2 adds a decoder's tokens. Any other tokenizer is written as version 1, and keeps its fingerprint.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,8 @@ class Edit:
     end: int
     old: str
     new: str
-    gain: (
-        float  # in nats: how much likelier this edit alone makes the text; an estimate if the number of tokens changes
-    )
+    # In nats: how much likelier this edit alone makes the text. An estimate if the number of tokens changes.
+    gain: float
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,8 @@ def _turns(grid: Grid) -> bool:
 
 def _margins(grid: Grid) -> tuple[float, float]:
     """The room for the names of the rows, and of the columns."""
-    return 1.15 * max(map(_length, grid.rows)) + 6, 1.15 * max(map(_length, grid.columns)) + 6 if _turns(
-        grid
-    ) else _LINE
+    of_rows, of_columns = (1.15 * max(map(_length, names)) + 6 for names in (grid.rows, grid.columns))
+    return of_rows, of_columns if _turns(grid) else _LINE
 
 
 def _size(grid: Grid, header: float = 0) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from permlm.console import say
+from permlm.console import input_columns, say
 from permlm.data.sheet import write_sheet
 from permlm.tasks.common.classes import in_natural_order
 from permlm.tasks.common.metrics import f1
@@ -38,7 +38,7 @@ def write_mistakes(path: Path, mistakes: Iterable[tuple[Example, Mistake]]) -> N
     def cells(example: Example, mistake: Mistake) -> dict[str, Any]:
         own = mistake._asdict() | {"place": example.place}
         fields = example.fields or {"text": example.summary}
-        return own | {f"input_{name}" if name in own else name: value for name, value in fields.items()}
+        return own | input_columns(fields, own)
 
     ordered = sorted(mistakes, key=lambda pair: -pair[1].confidence)
     n_rows = write_sheet(path, (cells(*pair) for pair in ordered), [*Mistake._fields, "place"])
