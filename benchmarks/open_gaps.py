@@ -88,9 +88,11 @@ def main():
     parser.add_argument("stories", type=Path)
     parser.add_argument("--first", type=int, default=0, help="the defaults were chosen on the stories from 400 on")
     parser.add_argument("--count", type=int, default=60)
+    parser.add_argument("--precision", default="fp32")
     args = parser.parse_args()
     stories = [json.loads(line)["sentences"] for line in permlm.read_lines(args.stories)]
-    measures[args.measure](permlm.load(args.model), list(enumerate(stories))[args.first : args.first + args.count])
+    lm = permlm.load(args.model, precision=args.precision)
+    measures[args.measure](lm, list(enumerate(stories))[args.first : args.first + args.count])
 
 
 if __name__ == "__main__":

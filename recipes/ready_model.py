@@ -19,15 +19,15 @@ from permlm.formats.tensors import read_tensors, write_tensors
 BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-base-chinese"}
 COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
 FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
-LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1}
+LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision": "bf16"}
 STAGES = {
     "english": [
         FIRST | {"minutes": 80},
-        LATER | {"minutes": 105, "lr": 3e-3, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
+        LATER | {"minutes": 80, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
-        LATER | {"minutes": 75, "lr": 3e-3, "precision": "bf16", "gap_share": 0.8, "teacher_share": 0.5},
+        LATER | {"minutes": 75, "gap_share": 0.8, "teacher_share": 0.5},
     ],
 }
 

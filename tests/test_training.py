@@ -11,8 +11,8 @@ import torch
 from helpers import REFERENCE, close, json_rows, prose, same_weights, with_kernel
 
 import permlm
-from permlm.kernels.overrides import Override
 from permlm import PermlmError
+from permlm.kernels.overrides import Override
 from permlm.pretraining.job import PretrainingJob
 from permlm.runtime.model import Model
 from permlm.text import store
