@@ -203,7 +203,7 @@ def main():
     if args.device.type == "cpu":
         print(f"permlm's compiled kernels: {Path(library.LIBRARY._name).name if library.LIBRARY else 'not in use'}")
     print(f"Medians of {n_rounds} rounds after a warm-up, with their range\n")
-    show("", "permlm", "peer", "ratio", "our share")
+    show("", "permlm", "peer", "ratio", "share of peak FLOP/s")
     for name in args.only or [name for name in [*WORK, "help"] if name not in left_out]:
         if name == "help":
             time_help()
