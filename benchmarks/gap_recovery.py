@@ -38,7 +38,7 @@ def independent(lm, text, filling):
     with torch.no_grad():
         states = lm.network(permlm.Batch(torch.tensor([filling.ids]), ranks, torch.tensor([filling.targets]))).query
         logits = lm.network.logits(states[0])
-    gaps, length = Gaps(Template.parse(text), lm.tokenizer), len(filling.targets)
+    gaps, length = Gaps(Template.parse(text), lm.tokenizer, len(text)), len(filling.targets)
     allowed = torch.from_numpy(np.stack([gaps.allowed(0, step, length) for step in range(length)]))
     return logits.masked_fill(~(allowed & lm._model.ordinary_tokens()), -torch.inf).argmax(1).tolist()
 

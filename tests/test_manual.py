@@ -1,5 +1,6 @@
 """The manual's examples run, at toy size, and its links lead somewhere."""
 
+import io
 import re
 import shlex
 import shutil
@@ -66,6 +67,16 @@ def test_the_commands_run(files, run, cli, page):
         hub_name = re.compile(r"[\w-]+/[\w-]+-[\w-]+")
         status, _, messages = cli(*(REFERENCE / "tf-checkpoint" if hub_name.fullmatch(x) else x for x in arguments))
         assert status == 0, (command, messages)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "console")])
+def test_the_transcripts_commands_run(files, cli, monkeypatch, page):
+    typed = re.findall(r'^\$ (?:echo "(.*)" \| )?permlm (.*)', "".join(examples(page, "console")), re.MULTILINE)
+    assert len(typed) == 3
+    for text, command in typed:
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        status, output, messages = cli(*("english" if "/" in word else word for word in shlex.split(command)))
+        assert status == 0 and output, (command, messages)
 
 
 def test_every_commands_help_has_an_example_that_parses(cli):

@@ -315,3 +315,13 @@ def test_a_pickle_is_refused_under_a_torch_whose_unpickler_can_run_code(tmp_path
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
     with pytest.raises(permlm.UnsupportedError, match=r"install torch 2\.10"):
         read_tensors(path)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
+def test_fine_tuning_goes_on_from_a_foreign_taggers_head_and_resumes_with_it(tmp_path, family):
+    labels, rows = ["B-PET", "I-PET", "O"], [{"tokens": ["the", "cat", "drinks"], "tags": ["B-PET", "I-PET", "O"]}] * 4
+    peer, _ = saved(tmp_path / "in", family, hf.AutoModelForTokenClassification, id2label=dict(enumerate(labels)))
+    for steps in (1, 2):
+        tuned = permlm.finetune(tmp_path / "in", rows, "tag", tmp_path / "run", valid=rows, steps=steps, lr=1e-9)
+        assert tuned._model.head.config.labels == labels
+        close(tuned._model.head.output.weight, peer.classifier.weight)

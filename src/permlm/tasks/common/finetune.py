@@ -90,7 +90,9 @@ def _set_up(
         8 <= seq_len <= longest_pass(model), f"--seq-len must be from 8 to {longest_pass(model)} for this model"
     )
     head.settings.update(seq_len=seq_len, truncate=bool(options.truncate))
-    model = _with_head(model, head, options)
+    # A run that has started keeps the head that it started with, and so the order of its labels.
+    keeps_head = _fits(model, head, strictly=run.started and not run.stored("own head"))
+    model = _with_head(model, head, options, keeps_head)
     if options.lora:
         adapt(model, start, options.lora)
     model.place(device, precision)
@@ -121,6 +123,7 @@ def _set_up(
     fingerprints: dict[str, Any] = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
     fingerprints["base model"] = model.base and model.base.sha256
     fingerprints["tokenizer"] = model.tokenizer.fingerprint()
+    fingerprints |= {"own head": True} if keeps_head and not run.started else {}
     return job, plan, fingerprints | {"network": asdict(model.network.config)}
 
 
@@ -133,18 +136,26 @@ def _untrained(examples: Sequence[Example], options: FinetuneOptions, run: Run) 
     return model
 
 
-def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions) -> Model:
-    """The encoder under a new head; or under its own, if that one does the same job."""
+def _fits(model: Model, head: HeadConfig, strictly: bool) -> bool:
+    """Whether the model's own head does the job of `head`. Unless `strictly`, fields that it never reads may differ."""
+
+    def job_of(head: HeadConfig) -> HeadConfig:
+        job = replace(head, labels=sorted(head.labels), settings={})
+        if strictly or head.kind in ("sequence", "choice"):
+            return job
+        return HeadConfig(job.task, job.kind, job.labels, transform=job.transform, end_given_start=job.end_given_start)
+
+    return model.head is not None and job_of(model.head.config) == job_of(head)
+
+
+def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions, keeps_head: bool) -> Model:
+    """The encoder under a new head, or under its own."""
     config, earlier = model.network.config, model.head and model.head.config
     dropout = (
         (config.dropout or FAMILIES[config.family].finetuning_dropout) if options.dropout is None else options.dropout
     )
     config, weights = replace(config, lm_head=False, dropout=dropout), model.weights()
-
-    def job_of(head: HeadConfig) -> HeadConfig:
-        return replace(head, labels=sorted(head.labels), settings={})
-
-    if earlier and job_of(earlier) == job_of(head):
+    if earlier and keeps_head:
         say("The model's own head fits this task, so training goes on from it")
         return rebuilt(replace(model, head=make_head(config, replace(head, labels=earlier.labels))), config, weights)
     model = replace(model, head=make_head(config, head))
