@@ -30,13 +30,14 @@ class Clm(Objective):
     def target_states(
         self, network: Network, batch: Batch, mask_id: int, memory: Memory | None = None
     ) -> tuple[Tensor, Memory | None]:
-        assert batch.targets is not None
+        targets_BP = batch.targets
+        assert targets_BP is not None
         if memory is None and batch.real is not None:  # a row's last token predicts nothing, so it counts as padding
             batch = replace(batch, real=batch.real & F.pad(batch.real[:, 1:], (0, 1)))
         output = network(replace(batch, targets=None), memory)
         # The first token has none before it, which leaves it the output bias.
         states_BTD = F.pad(output.content[:, :-1], (0, 0, 1, 0))
-        return states_BTD.take_along_dim(batch.targets[:, :, None], 1), output.memory
+        return states_BTD.take_along_dim(targets_BP[:, :, None], 1), output.memory
 
     def decoder(self, network: Network, rows: list[DecodeState], mask_id: int, memory: Memory | None) -> Decoder:
         return CachedDecoder(network, [replace(row, ranks=row.positions) for row in rows], memory, with_query=False)
