@@ -187,7 +187,11 @@ def test_true_labels_come_through_encoding_and_decoding_across_windows(tmp_path,
     for example in examples:
         items = task.encode(example)
         truth = [
-            x.tags if name == "tag" else _Best(*x.answer, 0, -1) if x.answer else _Best(x.first, x.first, -9, 1)
+            [(tag, 1.0) for tag in x.tags]
+            if name == "tag"
+            else _Best(*x.answer, 0, -1)
+            if x.answer
+            else _Best(x.first, x.first, -9, 1)
             for x in items
         ]
         predictions.append(task.decode(example, items, truth))
