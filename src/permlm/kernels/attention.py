@@ -29,7 +29,7 @@ def compiled(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Atten
         return tiled(self, query_BNQH, seen, layout)
     if native.can_attend(operands, layout):
         return native.attend(operands, layout, dropout_rate(self)), None
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu") and native.is_built():
         with torch.autocast("cpu", enabled=False):  # on a CPU, attention is float32 in every precision
             if native.can_attend(operands := [x.float() for x in operands], layout):
                 return native.attend(operands, layout, dropout_rate(self)).to(query_BNQH.dtype), None

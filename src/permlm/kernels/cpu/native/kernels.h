@@ -13,6 +13,8 @@
 int has_bf16(void) { return __builtin_cpu_supports("avx512bf16") != 0; }
 
 int has_matrix_unit(void) {  // Intel's AMX, for bfloat16
+    static int found = -1;     // asked once, because a virtual machine is slow to answer
     unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> 22 & 1;
+    if (found < 0) found = __get_cpuid_count(7, 0, &a, &b, &c, &d) && d >> 22 & 1;
+    return found;
 }
