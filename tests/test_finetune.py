@@ -283,3 +283,17 @@ def test_every_task_trains_adapters_over_the_newer_families(tmp_path, cli, famil
     )
     losses = [row["loss"] for row in json_rows((tmp_path / "run/metrics.jsonl").read_text())]
     assert losses[-1] < losses[0] and len(cli("predict", tmp_path / "run", data)[1].splitlines()) == 32
+
+
+@pytest.mark.parametrize(
+    ("words", "units"),
+    [
+        ("An Anglo-American saw Ann 's U.S. show", "A Sino-Thai told O ' Neil , Al of N.Y ."),
+        ("An Anglo - American saw e-mail - O'Neil", "A Sino - Thai told O'Neil , Al of N . Y ."),
+    ],
+)
+def test_raw_text_is_cut_into_words_as_the_training_file_was(tmp_path, run, words, units):
+    rows = [{"tokens": words.split(), "ner_tags": ["O", "B-X", *["O"] * (words.count(" ") - 1)]}] * 4
+    permlm.finetune(run, rows, task="tag", out=tmp_path, steps=1, valid=rows)
+    settings = json.loads((tmp_path / "permlm.json").read_text(encoding="utf-8"))["head"]["settings"]
+    assert regex.findall(settings["unit_pattern"], "A Sino-Thai told O'Neil, Al of N.Y.") == units.split()

@@ -25,15 +25,12 @@ from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tag
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.tagged import TagExample, read_tagged, untagged
 from permlm.tasks.common.task import NO_LABEL, Item, Mistake, Prediction, Task
+from permlm.tasks.common.units import choose_units, stored_units
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
-from permlm.text.scripts import WORD_CHARACTER, WORD_PATTERN, is_word_character, split_words
+from permlm.text.scripts import is_word_character, split_words
 from permlm.training.job import TrainingBatch
 
-# An invisible character is no unit. Inside a word it is part of the word, unless it is a zero-width space.
-_CHARACTER_UNITS = r"[^\s\p{Cf}]"
-_WORD_UNITS = rf"{WORD_CHARACTER}+(?:(?:(?!\u200b)\p{{Cf}})+{WORD_CHARACTER}+)*|{_CHARACTER_UNITS}"
-_OLDER_UNITS = {WORD_PATTERN: _WORD_UNITS, r"\S": _CHARACTER_UNITS}  # as earlier releases stored them
 _UNSPOKEN = dict.fromkeys(map(ord, "\xad\u200e\u200f\u2060\ufeff"))  # which change no word
 
 
@@ -53,8 +50,7 @@ class Tag(Task[TagExample, TagItem]):
         assert isinstance(model.head, TokenHead)
         self.labels = list(map(standard_tags(self.labels).__getitem__, self.labels))
         self.head, self.scheme = model.head, scheme_of(self.labels)
-        stored = self.settings.get("unit_pattern", _WORD_UNITS)
-        self.pattern = _OLDER_UNITS.get(stored, stored)
+        self.pattern = stored_units(self.settings.get("unit_pattern"))
         self._pieces = lru_cache(2**16)(self._tokenise)
 
     @classmethod
@@ -69,14 +65,8 @@ class Tag(Task[TagExample, TagItem]):
         DataError.require(
             len(labels) > 1, f"{examples[0].place} and on: every token has the tag {labels[0]!r}, a single class"
         )
-        by_character = all(x.words and all(end - start == 1 for start, end in x.words) for x in examples)
-        return HeadConfig(
-            "tag",
-            "token",
-            labels,
-            **cls.family_style(model),
-            settings={"unit_pattern": _CHARACTER_UNITS if by_character else _WORD_UNITS},
-        )
+        settings = {"unit_pattern": choose_units(examples)}
+        return HeadConfig("tag", "token", labels, **cls.family_style(model), settings=settings)
 
     def inputs(self, source: Source, options: ColumnOptions) -> Iterator[TagExample]:
         return untagged(source, options)
