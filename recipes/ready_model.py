@@ -2,6 +2,7 @@
 
     python recipes/ready_model.py english 1 corpus-en/train-0[01].txt novels/train.txt
     python recipes/ready_model.py english 2 corpus-en/train-0[12].txt novels/train.txt
+    torchrun --nproc-per-node 2 recipes/ready_model.py english 3 corpus-en/train-0[012].txt novels/train.txt
     python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
 
@@ -11,6 +12,7 @@ The model's card, README.md, is kept: measure the new model, and write its budge
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import permlm
@@ -24,6 +26,9 @@ STAGES = {
     "english": [
         FIRST | {"minutes": 80},
         LATER | {"minutes": 80, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
+        LATER
+        | {"minutes": 108, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.8}
+        | {"batch_size": 20, "seed": 2, "lr": 2.5e-3, "weight_decay": 0.2},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
@@ -44,15 +49,16 @@ def pack(run, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
-    parser.add_argument("stage", type=int, choices=[1, 2])
+    parser.add_argument("stage", type=int, choices=[1, 2, 3])
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--minutes", type=float, help="default: what the stage took for the model in the package")
-    parser.add_argument("--run", type=Path, help="default: runs/NAME-STAGE")
+    parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
     args = parser.parse_args()
-    run = args.run or Path("runs", f"{args.name}-{args.stage}")
+    run = args.out or Path("runs", f"{args.name}-{args.stage}")
     options = COMMON | STAGES[args.name][args.stage - 1] | ({"minutes": args.minutes} if args.minutes else {})
     permlm.pretrain(args.corpus, run, init=BASES[args.name] if args.stage == 1 else args.name, **options)
-    pack(run, Path(__file__).parent.parent / "src" / "permlm" / "ready" / args.name)
+    if os.environ.get("RANK", "0") == "0":
+        pack(run, Path(__file__).parent.parent / "src" / "permlm" / "ready" / args.name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The conversion recipe: its texts, and the labels that the frozen base gives."""
 
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -53,6 +54,31 @@ def test_texts_are_short_and_long_with_gaps_or_open_ended_and_any_part_of_a_step
     assert sum(part.weight for part in parts) == batch.weight
 
 
+@pytest.mark.parametrize("family", ["roberta", "llama"])
+def test_most_texts_start_with_a_line_or_a_sentence_and_none_with_a_space(tmp_path, monkeypatch, family):
+    (corpus := tmp_path / "text.txt").write_text("Lines start so. Sentences start so. Sentences end so.\n" * 200)
+    job = job_of(tmp_path, corpus, monkeypatch, family)
+    rows = [job.make_batch(step, range(5)).others[0].inputs.tokens for step in range(60)]
+    firsts = Counter(job.model.tokenizer.continuation(row[1:8].tolist())[:4] for step in rows for row in step)
+    assert 0.3 < firsts["Line"] / firsts.total() < 0.5 and 0.4 < firsts["Sent"] / firsts.total() < 0.6
+    assert firsts["star"] and not any(first.startswith(" ") for first in firsts)
+
+
+def longest_gap(batch):
+    return batch.inputs.ranks.max()
+
+
+def test_the_loss_mixes_the_teachers_label_with_the_true_token(tmp_path, corpus, monkeypatch):
+    job = job_of(tmp_path, corpus, monkeypatch, "roberta", gap_share=1, teacher_share=0.6)
+    batch, model = max((job.make_batch(step, range(5)) for step in range(9)), key=longest_gap), job.model
+    counted, log_probs = batch.answers["counted"], model.log_probs(model.target_states(batch.inputs)[0])
+    taught, labels = job.gap_teacher.teach(batch.inputs, counted)
+    true = -log_probs.gather(2, batch.answers["labels"][..., None])[..., 0]
+    assert taught.any() and (counted & ~taught).any()
+    expected = true[counted & ~taught].sum() + 0.4 * true[taught].sum() - 0.6 * (labels * log_probs[taught]).sum()
+    close(job(batch, None)[0] / batch.weight, expected / counted.sum(), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "placeholders"), [({"reuse_len": 8}, False), ({"recipe": "paper"}, True), ({"seq_len": 4}, True)]
 )
@@ -73,12 +99,12 @@ def test_a_decoder_with_another_tokenizer_labels_the_pieces_that_both_have(tmp_p
 
     tokens, ranks = torch.tensor([[student.special.cls, *student.encode("a mi 7 cat")]]), torch.arange(9)[None]
     taught, labels = teacher.teach(permlm.Batch(tokens, ranks, ranks[:, 1:]), torch.ones(1, 8, dtype=torch.bool))
-    assert [student.decode([token]) for token in tokens[:, 1:][taught]] == ["a", "i", " c", "a", "t"]
+    assert [student.decode([token]) for token in tokens[:, 1:][taught]] == ["i", " c", "a", "t"]  # "a" is too early
     prefix = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "a", "Ġ", "m"])
     theirs = model(torch.tensor([prefix])).logits[0, -1].softmax(0).detach()
     [own_x, own_y], [x, y] = tokenizer.convert_tokens_to_ids(["x", "y"]), student.encode("xy")
-    close(labels[1, x] / labels[1, y], theirs[own_x] / theirs[own_y], 1e-3)
-    close(labels.sum(1), [1] * 5)
+    close(labels[0, x] / labels[0, y], theirs[own_x] / theirs[own_y], 1e-3)
+    close(labels.sum(1), [1] * 4)
     assert not labels[:, student.encode("7 ")].any()
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import regex
 
 from permlm.errors import SettingsError
-from permlm.inference.gaps import Gaps, ends_sentence
-from permlm.text.scripts import is_unspaced, is_word_character
+from permlm.inference.gaps import Gaps
+from permlm.text.scripts import SENTENCE_END, is_unspaced, is_word_character
 
 Slot = tuple[int, int]  # a gap, and a step in it
 Plan = dict[Slot, int]  # where the tokens of the required texts stand
@@ -51,7 +51,7 @@ class Constraints:
                 "(?i)" + "|".join([*map(regex.escape, self.ban), *(f"^{regex.escape(x)}" for x in begun)])
             )
         if self._kinds[gap] == "sentence":
-            allowed &= ends_sentence(self.tokenizer) if step == length - 1 else ~where(_BREAKS_SENTENCE)
+            allowed &= where(SENTENCE_END) if step == length - 1 else ~where(_BREAKS_SENTENCE)
             if step < 2 and not self.tokenizer.continuation(written).strip():
                 opens = where(r"^\s?[\p{Lu}\p{Lo}]" if where(r"^\s?\p{Lu}").any() else r"^\s?\p{L}")
                 # A small vocabulary may spell the space and the capital apart.

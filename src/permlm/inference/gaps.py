@@ -12,7 +12,7 @@ import regex
 from permlm.console import excerpt
 from permlm.errors import DataError
 from permlm.text.checks import check_text
-from permlm.text.scripts import WORD_CHARACTER, is_unspaced, is_word_character
+from permlm.text.scripts import SENTENCE_END, WORD_CHARACTER, is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.unknown import UnknownTokens
 
@@ -121,7 +121,7 @@ class Gaps:
 
     def sentence_length(self) -> int:
         """In tokens: the middle length of the sentences around the gaps."""
-        ends = ends_sentence(self.tokenizer)
+        ends = self.tokenizer.where(SENTENCE_END)
         lengths = [n for ids in self.contexts for n in np.diff(np.flatnonzero([True, *ends[ids]])).tolist() if n > 2]
         return min(round(np.median(lengths)), _LONGEST_SENTENCE) if lengths else _USUAL_SENTENCE
 
@@ -178,7 +178,3 @@ class Gaps:
 def _ends_of(text: str, length: int) -> str:
     """Tokenising the middle of a very long text would take gigabytes, and no gap could see it."""
     return text if len(text) <= 2 * length else f"{text[:length]} {text[-length:]}"
-
-
-def ends_sentence(tokenizer: Tokenizer) -> np.ndarray:
-    return tokenizer.where(r"^\s?[.!?。！？]$")

@@ -18,15 +18,17 @@ from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
-from permlm.pretraining.spans import word_starts
+from permlm.pretraining.spans import sentence_starts, word_starts
 from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import LINE_SEARCH, Instance, Window, Windows
 from permlm.runtime.model import Model
+from permlm.text.tokenizer import Tokenizer
 from permlm.training.job import TrainingBatch
 
 _TEXTS_IN_A_ROW = (1, 2, 2, 4, 4, 4, 8)
 _SHORTEST_TEXT = 12  # tokens
 _GAP_WEIGHT = 4  # of a target in a gap, of which there are few
+_LINE_SHARE, _SENTENCE_SHARE = 0.4, 0.5  # of the texts, by what they start with; the others start with any word
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -79,27 +81,32 @@ class ConversionJob(PretrainingJob):
         instances = []
         for number, text in product(numbers, range(n_texts)):
             rng = np.random.default_rng([windows.seed, number, text, 0])
-            start = self._start(rng, number * max(_TEXTS_IN_A_ROW) + text)
-            instances.append((self._gaps if has_gaps else self._open_ended)(rng, start, seq_len // n_texts))
+            tokens = self._text(rng, number * max(_TEXTS_IN_A_ROW) + text)
+            instances.append((self._gaps if has_gaps else self._open_ended)(rng, tokens, seq_len // n_texts))
         batch = windows.collate(instances)
         weight = batch.weight * (_GAP_WEIGHT if has_gaps else 1)
         return MixedBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
 
-    def _start(self, rng: np.random.Generator, number: int) -> int:
-        """Steps of the golden ratio cover the corpus evenly. Most texts start with a line, as users' texts do."""
-        windows = self.windows
+    def _text(self, rng: np.random.Generator, number: int) -> np.ndarray:
+        """A row's worth of tokens or more. Steps of the golden ratio cover the corpus evenly.
+
+        Most texts start with a line or a sentence, as users' texts do.
+        """
+        windows, tokenizer, kind = self.windows, self.windows.tokenizer, rng.random()
         shift = np.random.default_rng(windows.seed).random()
         start = int((shift + number * _GOLDEN) % 1 * len(windows.stream))
-        ahead = windows.stream.read(start, LINE_SEARCH)
-        line_ends = np.flatnonzero(windows.ends_line(ahead))
-        if len(line_ends) and rng.random() < 0.8:
-            return start + int(line_ends[0]) + 1
-        return start + 1 + int(word_starts(ahead, windows.tokenizer)[1:].argmax())
+        tokens = windows.stream.read(start, 2 * LINE_SEARCH + windows.recipe.seq_len)
+        ahead = tokens[:LINE_SEARCH]
+        if kind < _LINE_SHARE and (ends := windows.ends_line(ahead)).any():
+            return tokens[ends.argmax() + 1 :]
+        if kind >= _LINE_SHARE + _SENTENCE_SHARE or not (starts := sentence_starts(ahead, tokenizer)).any():
+            starts = word_starts(ahead, tokenizer)
+        return _without_space(tokens[1 + starts[1:].argmax() :], tokenizer)
 
-    def _gaps(self, rng: np.random.Generator, start: int, length: int) -> Instance:
+    def _gaps(self, rng: np.random.Generator, text: np.ndarray, length: int) -> Instance:
         """The j-th tokens of all gaps share the rank j, so one pass of a masked base labels a token of every gap."""
         windows, recipe = self.windows, self.windows.recipe
-        window = windows.window(start, length=length - len(windows.before + windows.after))
+        window = windows.frame(text[: length - len(windows.before + windows.after)])
         count = max(1, round(length * recipe.predict_fraction))
         targets = np.sort(windows.draw_targets(rng, window, count))
         ranks, kind = np.zeros(length, dtype=np.int64), rng.random()
@@ -108,10 +115,10 @@ class ConversionJob(PretrainingJob):
             ranks[order] = np.arange(1, len(gap) + 1)
         return Instance(window, ranks, targets)
 
-    def _open_ended(self, rng: np.random.Generator, start: int, length: int) -> Instance:
+    def _open_ended(self, rng: np.random.Generator, text: np.ndarray, length: int) -> Instance:
         """Mostly from left to right, with or without a prompt; sometimes in the other orders that `score` offers."""
         windows, kind = self.windows, rng.random()
-        tokens = np.array([*windows.before, *windows.stream.read(start, length - len(windows.before))])
+        tokens = np.array([*windows.before, *text[: length - len(windows.before)]])
         first = int(rng.integers(1, length // 2 + 1)) if rng.random() < 0.2 else 1
         order = targets = np.arange(first, length)
         if kind < 0.12:
@@ -128,10 +135,19 @@ class ConversionJob(PretrainingJob):
         counted_BP = batch.answers["counted"]
         states_BPD, _ = self.model.target_states(batch.inputs)
         log_probs_PV = self.model.log_probs(states_BPD[counted_BP])
-        losses_P = -log_probs_PV.gather(1, batch.answers["labels"][counted_BP][:, None])[:, 0]
+        labels_PV, truth_P1 = torch.zeros_like(log_probs_PV), batch.answers["labels"][counted_BP][:, None]
+        shares_P1 = torch.ones_like(truth_P1, dtype=labels_PV.dtype)
         if teacher := self.gap_teacher if batch.has_gaps else self.open_teacher:
-            taught_BP, labels_PV = teacher.teach(batch.inputs, counted_BP)
+            taught_BP, taught_PV = teacher.teach(batch.inputs, counted_BP)
             taught_P, share = taught_BP[counted_BP], self.mix.teacher_share
-            soft_P = -(labels_PV * log_probs_PV[taught_P]).sum(1)
-            losses_P = losses_P.masked_scatter(taught_P, torch.lerp(losses_P[taught_P], soft_P, share))
-        return losses_P.sum() * (_GAP_WEIGHT if batch.has_gaps else 1)
+            labels_PV[taught_P], shares_P1[taught_P] = taught_PV.mul_(share), 1 - share
+        labels_PV.scatter_add_(1, truth_P1, shares_P1)
+        return -(labels_PV * log_probs_PV).sum() * (_GAP_WEIGHT if batch.has_gaps else 1)
+
+
+def _without_space(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """The first word of a text has other tokens than the same word after a space."""
+    word, rest = np.split(tokens, [1 + word_starts(tokens, tokenizer)[1:].argmax()])
+    if tokenizer.spaces != "pieces" or not tokenizer.spacing.spaced[word[0]] or tokenizer.spacing.broken[word].any():
+        return tokens
+    return np.array([*tokenizer.encode(tokenizer.decode(word.tolist()).lstrip()), *rest])

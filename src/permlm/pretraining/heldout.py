@@ -38,7 +38,7 @@ class HeldOut:
 
     def instances(self, starts: Iterable[int]) -> Iterator[Instance]:
         for start in starts:
-            window = self.windows.window(start, length=min(self.length, self.n_tokens - start))
+            window = self.windows.frame(self.windows.stream.read(start, min(self.length, self.n_tokens - start)))
             yield self.windows.pose(np.random.default_rng(start), window)
 
     def batches(self, world: World) -> Iterator[TrainingBatch]:

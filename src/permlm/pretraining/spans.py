@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from permlm.text.scripts import SENTENCE_END
 from permlm.text.tokenizer import Tokenizer
 
 LONGEST_SPAN = 5  # words
@@ -20,6 +21,13 @@ def word_starts(tokens: np.ndarray, tokenizer: Tokenizer, backwards: Any = False
     starts[..., 1:] = ~(tokenizer.spacing.open_ended[left] & tokenizer.spacing.suffix[right])
     word = starts.cumsum().reshape(tokens.shape)
     return starts | (np.bincount(word.ravel())[word] > _LONGEST_WORD)
+
+
+def sentence_starts(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """True after a full stop, where the next word has a capital. A tokenizer without capitals needs none."""
+    has_capitals = tokenizer.where(r"^ \p{Lu}").any()
+    opens = tokenizer.where(r"^(?: \p{Lu}|\p{Lo})" if has_capitals else r"^[ \p{Lo}]")
+    return np.append(False, tokenizer.where(SENTENCE_END)[tokens[:-1]] & opens[tokens[1:]])
 
 
 def span_lengths(uniform: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 A teacher gives `taught_BP`, the targets that it can label, and a distribution over the student's tokens for each.
 """
 
+import math
 from itertools import accumulate
 
 import torch
@@ -14,6 +15,8 @@ from permlm.runtime.model import Model
 from permlm.text.tokenizer import Tokenizer
 
 _TAUGHT_STEPS = 3  # of each gap; each costs a pass
+_LEAST_CONTEXT = 2  # tokens; with fewer, a decoder expects the start of a web page, and not of a sentence
+_MOST_GROWTH = 1.15  # of a row in another tokenizer's tokens; one row full of digits would pad all the others
 
 
 class MaskedTeacher:
@@ -70,7 +73,7 @@ class ForeignTeacher(DecoderTeacher):
     def _teach(self, tokens_BT: Tensor, targets_BP: Tensor, taught_BP: Tensor) -> tuple[Tensor, Tensor]:
         ids, places = zip(*map(self._reread, tokens_BT.tolist()), strict=True)
         own_BP = self.model.send(pad(places)).gather(1, targets_BP)
-        taught_BP, own_PV = super()._teach(self.model.send(pad(ids)), own_BP, taught_BP & (own_BP > 0))
+        taught_BP, own_PV = super()._teach(self.model.send(pad(ids)), own_BP, taught_BP & (own_BP > _LEAST_CONTEXT))
         shared_PS = torch.nn.functional.normalize(own_PV[:, self.own_S], p=1)
         return taught_BP, own_PV.new_zeros(len(own_PV), self.vocab_size).index_add(1, self.students_S, shared_PS)
 
@@ -79,7 +82,7 @@ class ForeignTeacher(DecoderTeacher):
         tokenizer, limit = self.model.tokenizer, self.model.network.config.position_limit
         pieces = ["", *(self.surfaces[token] or "\n" for token in tokens[1:])]
         ids, offsets = tokenizer.tokenize("".join(pieces))
-        ids = [tokenizer.special.cls, *ids][:limit]
+        ids = [tokenizer.special.cls, *ids][: math.ceil(_MOST_GROWTH * len(tokens))][:limit]
         places = {(offsets[place - 1][1], self.shared.get(ids[place])): place for place in range(1, len(ids))}
         return ids, [places.get(key, 0) for key in zip(accumulate(map(len, pieces)), tokens, strict=True)]
 

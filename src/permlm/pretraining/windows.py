@@ -99,8 +99,10 @@ class Windows:
             jump += 1
         return _shift(self.seed, epoch, len(self.stream)) + index * jump % n_windows * self.stride
 
-    def window(self, start: int, backwards: bool = False, length: int | None = None) -> Window:
-        tokens = self.stream.read(start, length or self.n_text, -1 if backwards else 1)
+    def window(self, start: int, backwards: bool = False) -> Window:
+        return self.frame(self.stream.read(start, self.n_text, -1 if backwards else 1), backwards)
+
+    def frame(self, tokens: np.ndarray, backwards: bool = False) -> Window:
         is_text = np.ones(len(tokens), dtype=bool)
         if self.framed:
             tokens = np.array([*self.before, *tokens, *self.after])

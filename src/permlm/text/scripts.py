@@ -6,6 +6,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 _WIDE_MARKS = r"\u3000-\u303f\uff00-\uffef"
 WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])"
 UNSPACED_CHARACTER = f"[{_UNSPACED}{_WIDE_MARKS}]"
+SENTENCE_END = r"^\s?[.!?。！？]$"  # as the text of a token
 
 _is_unspaced = regex.compile(UNSPACED_CHARACTER).match
 _is_word_character = regex.compile(WORD_CHARACTER).match
