@@ -297,3 +297,16 @@ def test_raw_text_is_cut_into_words_as_the_training_file_was(tmp_path, run, word
     permlm.finetune(run, rows, task="tag", out=tmp_path, steps=1, valid=rows)
     settings = json.loads((tmp_path / "permlm.json").read_text(encoding="utf-8"))["head"]["settings"]
     assert regex.findall(settings["unit_pattern"], "A Sino-Thai told O'Neil, Al of N.Y.") == units.split()
+
+
+def test_a_classifier_names_its_classes_and_can_skip_blank_labels(tmp_path, run, capsys):
+    rows = [{"text": f"The cat {n}", "label": ["bug", "bug|urgent", "billing", ""][n % 4]} for n in range(16)]
+    with pytest.raises(permlm.DataError, match=r'row 4: the label is missing .--unlabelled ""'):
+        permlm.finetune(run, rows, "classify", tmp_path, steps=1)
+    permlm.finetune(run, rows, "classify", tmp_path, steps=1, unlabelled="")
+    messages = capsys.readouterr().err
+    assert (
+        "Skipped 4 unlabelled rows" in messages and "3 classes: 'bug' (4), 'bug|urgent' (4), 'billing' (4)" in messages
+    )
+    assert "'bug|urgent' is taken for one class" in messages
+    assert "labels = ['billing', 'bug', 'bug|urgent']" in (tmp_path / "README.md").read_text(encoding="utf-8")

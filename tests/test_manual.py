@@ -40,6 +40,7 @@ def files(tmp_path, monkeypatch, corpus, run):
     for name in ("valid.txt", "sentences.txt"):
         Path(name).write_text(prose(4, seed=1), encoding="utf-8")
     Path("names.txt").write_text("Tibbles\n")
+    Path("cloze.csv").write_text("preamble,target\nThe cat drinks,milk\n")
     Path("pairs.csv").write_text("good,bad,phenomenon\nThe cat drinks.,The drinks cat.,order\n")
     for name in ("reviews.csv", "test.csv", "new.csv"):
         shutil.copy(ROOT / "tests/stored/v1/labels.csv", name)

@@ -137,3 +137,22 @@ def test_explain_gives_each_steps_prediction_in_every_family(tmp_path, corpus, f
     lm = permlm.pretrain(corpus, tmp_path / "run", init=lm, steps=1, batch_size=2, seq_len=8) if converted else lm
     [row] = permlm.explain("the cat.", lm, cut=int(family in MASKED)).as_json()
     close([x["log_prob"] for x in row["predictions"]], joint(lm, row["ids"], row["targets"]), 1e-4)
+
+
+def test_rows_in_memory_serve_wherever_texts_or_files_do(run, tmp_path):
+    lm, frame = permlm.load(run), pd.DataFrame(ROWS)
+    texts = frame["text"].tolist()
+    assert lm.evaluate(frame["text"]) == lm.evaluate(permlm.Texts(texts))
+    assert lm.score(frame) == lm.score(permlm.Texts(texts)) == lm.score(texts)
+    close(lm.embed(frame), lm.embed(texts))
+    assert lm.correct(frame[:1]) == [row.result for row in lm.correct_file(frame[:1])] == lm.correct(texts[:1])
+    words = permlm.Results(lm.score_file(frame, per_word=True))[:2].to_frame(per_word=True)
+    assert (
+        words["word"].tolist() == " ".join(texts[:2]).split() and words["label"].tolist() == ["cat"] * 4 + ["dog"] * 4
+    )
+    assert permlm.write_word_scores(lm.score(texts[:2], per_word=True), tmp_path / "words.csv") == 8
+    classifier = permlm.finetune(lm, frame, "classify", tmp_path / "tuned", steps=1)
+    assert permlm.Results(classifier.predict_file(frame)).to_frame()["text"].tolist() == texts
+    for call in (lm.evaluate, lambda texts: list(lm.score_file(texts))):
+        with pytest.raises(permlm.PermlmError, match=r"permlm\.Texts"):
+            call(texts)

@@ -192,7 +192,7 @@ def test_the_demo_reports_its_loss_and_fills_gaps(tmp_path, monkeypatch, cli):
 def test_one_row_of_odd_length_trains_and_a_run_that_learns_nothing_says_so(tmp_path, corpus, cli):
     flags = ["--recipe", "paper", "--batch-size", 1, "--seq-len", 15, "--steps", 2, "--lr", 1e-9]
     status, _, messages = cli("pretrain", corpus, "--out", tmp_path / "run", *flags)
-    assert status == 0 and "still near the unigram loss" in messages
+    assert status == 0 and "the unigram loss, so the model makes little use" in messages
     assert json_rows((tmp_path / "run" / "metrics.jsonl").read_text())[-1]["n_tokens"] == 30
 
 

@@ -163,3 +163,60 @@ def test_the_interval_is_wilsons():
 def test_bad_pairs_are_refused_with_the_cause(rows, text, message):
     with pytest.raises(permlm.PermlmError, match=message):
         random_lm().pairs(rows, text)
+
+
+@pytest.mark.parametrize("positions", ["relative", "absolute"])
+@pytest.mark.parametrize("objective", ["plm", "clm"])
+def test_without_its_end_a_text_scores_as_the_start_of_a_longer_one(objective, positions):
+    lm = random_lm(objective, text_end=8, positions=positions)
+    part, whole = lm.score(letters(5), end=False), lm.score(letters(5), per_token=True)
+    close(part.log_prob, whole.log_prob - whole.tokens[-1].log_prob, 1e-4)
+    assert part.n_tokens == 5 and lm.score(letters(300), end=False).n_tokens == 300
+
+
+@pytest.mark.parametrize(("objective", "method"), [("plm", "backward"), ("mlm", "forward")])
+def test_in_other_orders_the_end_that_is_not_scored_is_read(objective, method):
+    lm = random_lm(objective, text_end=8)
+    order = [1, 2, 3] if method == "forward" else [3, 2, 1]
+    assert lm.encode("abc") == [8, *lm.tokenizer.encode("abc"), 8]
+    close(lm.score("abc", method, end=False).log_prob, joint(lm, lm.encode("abc"), order).sum(), 1e-4)
+
+
+def test_regions_are_scored_after_their_column_and_written_a_row_each(run, cli, tmp_path):
+    (items := tmp_path / "items.csv").write_text("item,before,target\n1,The cat,drinks\n2,The owl,hunts mice\n")
+    command = ("score", run, items, "--text", "target")
+    assert "--context-column" in (messages := cli(*command, "--context", "before")[2]) and "--no-end" in messages
+    status, _, messages = cli(
+        *command, "--context-column", "before", "--no-end", "--out", items.with_stem("out"), "--per-text"
+    )
+    rows = list(csv.DictReader(items.with_stem("out").read_text(encoding="utf-8-sig").splitlines()))
+    scores = permlm.load(run).score(["drinks", "hunts mice"], context=["The cat", "The owl"], per_word=True)
+    assert status == 0 and "--no-end" not in messages and [row["item"] for row in rows] == ["1", "2"]
+    close([float(row["log_prob"]) for row in rows], [sum(x.log_prob for x in score.words) for score in scores], 1e-4)
+    assert "no such column" in cli(*command, "--context-column", "after")[2]
+    assert cli(*command, "--per-text")[0] == cli(*command, "--json", "--out", tmp_path / "new.csv")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("context", "text", "whole"),
+    [("a, “", "go", "a, “go"), ('a, "', "go", 'a, "go'), ('"a"', "go", '"a" go'), ("„a“", "go", "„a“ go")],
+)
+def test_no_space_follows_a_quotation_mark_that_opens(decoder, context, text, whole):
+    lm = decoder[0]
+    close(lm.score(text, context=context).log_prob + lm.score(context).log_prob, lm.score(whole).log_prob, 1e-3)
+
+
+def test_chinese_that_is_cut_into_words_keeps_them(decoder):
+    cut, plain = decoder[0].score(["我们 喜欢 中文 。", "第一章 我们都很喜欢学习中文"], per_word=True)
+    assert [word.word for word in cut.words] == cut.text.split() and len(plain.words) == 13
+
+
+def test_each_pair_is_written_with_its_two_scores(run, tmp_path):
+    lm, texts = permlm.load(run), ["The cat drinks milk.", "The milk cat drinks."]
+    pairs = [{"item": 1, "good": texts[0], "bad": texts[1]}, {"item": 2, "good": texts[1], "bad": texts[0]}]
+    assert lm.pairs(pairs, out=tmp_path / "pairs.csv")[-1].accuracy == 0.5
+    first, second = csv.DictReader((tmp_path / "pairs.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (first["item"], first["right"], second["item"], second["right"]) == ("1", "1", "2", "0")
+    close(
+        [float(first["better_log_prob"]), float(first["worse_log_prob"])], [x.log_prob for x in lm.score(texts)], 1e-4
+    )

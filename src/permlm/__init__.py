@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         pretrain,
         read_lines,
         write_predictions,
+        write_scores,
         write_word_scores,
     )
     from permlm.studies.explain.study import explain
@@ -57,6 +58,7 @@ __all__ = [
     "pretrain",
     "read_lines",
     "write_predictions",
+    "write_scores",
     "write_word_scores",
 ]
 

@@ -309,7 +309,7 @@ class DataOptions(ColumnOptions):
     label_separator: str | None = None
     """What stands between several labels in one cell; none, if a cell is one label. Default: by the content."""
     unlabelled: str | None = None
-    """For classify: the label that marks a row with no label, or none. Default: -1, unless it looks like a class."""
+    """For classify: what marks a row with no label: a label, "" or none. Default: -1, unless it looks like a class."""
     answers: Literal["letter", "text", "from-0", "from-1"] | None = None
     """For choice: how an answer names its option. Default: by the content."""
 

@@ -104,7 +104,7 @@ def _sync(path: Path) -> None:
 def require_unused(path: Path) -> None:
     """Refuse an output path that holds anything, or that cannot be made."""
     if os.path.lexists(os.path.realpath(path)) and not (path.is_dir() and not any(path.iterdir())):
-        raise StorageError(f"{path} already holds something else; choose another --out, or remove it")
+        raise StorageError(f"{path} already holds something; choose another --out, or remove it")
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     StorageError.require(
         parent.is_dir() and os.access(parent, os.W_OK), f"cannot write {path}: {parent} is not a writable folder"

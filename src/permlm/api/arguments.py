@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from permlm.data.reader import Source
+from permlm.data.texts import InputText, input_texts
 from permlm.errors import SettingsError
+from permlm.settings import ReadOptions
 from permlm.text.checks import check_text
 
 PathLike = str | os.PathLike[str]
@@ -34,6 +36,11 @@ def listed(one_or_many: Any) -> list[Any]:
     return list(one_or_many) if is_many else [one_or_many]
 
 
+def taken(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Those of the names that were given. They are taken out of `options`."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
 def paths(one_or_many: Any) -> list[str]:
     many = listed(one_or_many)
     is_paths = all(isinstance(path, str | os.PathLike) for path in many)
@@ -43,7 +50,24 @@ def paths(one_or_many: Any) -> list[str]:
 
 def sources(data: PathLike | Iterable[PathLike] | RowsInMemory) -> list[Source]:
     """Each path; or, as one source, rows in memory."""
+    if hasattr(data, "iloc") and not hasattr(data, "columns"):  # one column of a DataFrame
+        many = listed(data)
+        return [many if many and isinstance(many[0], Mapping) else Texts(many)]
     if isinstance(data, Texts) or hasattr(data, "iloc") or hasattr(data, "features"):
         return [data]  # type: ignore[list-item]
     many = listed(data)
     return [many] if many and isinstance(many[0], Mapping) else list(paths(many))
+
+
+def source(data: PathLike | RowsInMemory) -> Source:
+    found = sources(data)
+    SettingsError.require(len(found) == 1, "expected one path, or rows in memory; give strings as permlm.Texts")
+    return found[0]
+
+
+def texts_given(texts: Any) -> list[InputText]:
+    """Strings; or rows in memory, whose column of text is found as in a file."""
+    many = listed(texts)
+    if many and isinstance(many[0], Mapping):
+        return list(input_texts(many, ReadOptions(), None))
+    return [InputText(text, None, {}) for text in many]

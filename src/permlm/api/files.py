@@ -11,6 +11,7 @@ from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
 from permlm.inference.score import Score
+from permlm.notebook import columns_of
 from permlm.tasks.common.task import Prediction
 
 Result = TypeVar("Result")
@@ -60,23 +61,40 @@ def write_predictions(rows: Iterable[Row[Prediction]], out: PathLike) -> int:
     return write_sheet(Path(out), map(cells, rows))
 
 
-def write_word_scores(rows: Iterable[Row[Score]], out: PathLike) -> int:
+def write_scores(rows: Iterable[Row[Score] | Score], out: PathLike) -> int:
+    """Write a table with one row for each text: its columns and its score. Gives the number of rows.
+
+    Args:
+        rows: From `LanguageModel.score` or `score_file`.
+        out: A new .csv or .tsv file.
+
+    Example:
+        >>> permlm.write_scores(lm.score_file("sentences.txt"), "scores.csv")
+        2
+    """
+    cells = ({name: cell for name, cell in columns_of(row).items() if name not in ("tokens", "words")} for row in rows)
+    return write_sheet(Path(out), cells)
+
+
+def write_word_scores(rows: Iterable[Row[Score] | Score], out: PathLike) -> int:
     """Write a tidy table with one row for each word, beside its text's columns. Gives the number of words.
 
     Args:
-        rows: From `LanguageModel.score_file`, with `per_word`.
+        rows: From `LanguageModel.score` or `score_file`, with `per_word`.
         out: A new .csv or .tsv file.
 
     Example:
         >>> permlm.write_word_scores(lm.score_file("sentences.txt", per_word=True), "words.csv")
         8
     """
+    return write_sheet(Path(out), word_rows(rows))
 
-    def words() -> Iterator[dict[str, Any]]:
-        for text_number, row in enumerate(rows, 1):
-            SettingsError.require(row.result.words is not None, "the rows have no words: score them with per_word=True")
-            for word_number, word in enumerate(row.result.words or [], 1):
-                own = {"text_number": text_number, "word_number": word_number} | asdict(word)
-                yield input_columns(row.fields, own) | own
 
-    return write_sheet(Path(out), words())
+def word_rows(rows: Iterable[Row[Score] | Score]) -> Iterator[dict[str, Any]]:
+    for text_number, row in enumerate(rows, 1):
+        score, fields = (row.result, row.fields) if isinstance(row, Row) else (row, {})
+        words = getattr(score, "words", None)
+        SettingsError.require(words is not None, "the rows have no words: score them with per_word=True")
+        for word_number, word in enumerate(words or [], 1):
+            own = {"text_number": text_number, "word_number": word_number} | asdict(word)
+            yield input_columns(fields, own) | own

@@ -1,6 +1,5 @@
 """A model that is ready to use."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat, tee
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.api.arguments import PathLike, RowsInMemory, listed, sources
+from permlm.api.arguments import PathLike, RowsInMemory, listed, source, sources, taken, texts_given
 from permlm.api.files import Row
 from permlm.api.results import Results
 from permlm.console import say, summed_reports
@@ -32,7 +31,7 @@ from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
 from permlm.runtime.model import Model
 from permlm.runtime.weights import fill_weights
-from permlm.runtime.windows import longest_pass
+from permlm.runtime.windows import closing, longest_pass, opening
 from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
 from permlm.storage import new_output
 from permlm.tasks.common.registry import distinct_texts, evaluate_task, predict_file, task_of
@@ -69,15 +68,28 @@ class LanguageModel:
         """The torch.nn.Module, for your own training loop. It takes a `Batch`."""
         return self._model.network
 
+    def encode(self, text: str) -> list[int]:
+        """A text's ids between the start and end tokens that the model expects, for `log_probs` and `hidden_states`.
+
+        Args:
+            text: Any string.
+
+        Example:
+            >>> lm.encode("The cat")[1:-1] == lm.tokenizer.encode("The cat")
+            True
+        """
+        end = self._model.pretraining.text_end
+        return opening(self._model) + self.tokenizer.encode(text) + (closing(self._model) if end is None else [end])
+
     def log_probs(self, ids: Iterable[int], targets: Iterable[int]) -> Tensor:
         """[targets, vocabulary]: row t is log p(token at targets[t] | all non-targets, and targets[:t]).
 
         Args:
-            ids: Token ids, to which no start or end token is added.
+            ids: Token ids, to which nothing is added. `encode` gives them with a start and an end token.
             targets: Indices into `ids`, in the order of prediction.
 
         Example:
-            >>> lm.log_probs(lm.tokenizer.encode("The cat drinks milk."), targets=[3, 1]).exp().sum(1).round()
+            >>> lm.log_probs(lm.encode("The cat drinks milk."), targets=[3, 1]).exp().sum(1).round()
             tensor([1., 1.])
         """
         self.network.require_head()
@@ -136,11 +148,12 @@ class LanguageModel:
         per_token: bool = False,
         per_word: bool = False,
         word_boundaries: bool = False,
+        end: bool = True,
     ) -> Score | Results[Score]:
         """The log-likelihood of each text, in nats.
 
         Args:
-            texts: One text or many, of any length.
+            texts: One text or many, of any length; or rows in memory.
             method: The order: "forward", "backward" or "random". "pseudo" scores each token given all the others.
             context: Text that comes before and is not scored: one for all texts, or one for each.
             orders: How many random orders to average over.
@@ -148,54 +161,55 @@ class LanguageModel:
             per_token: Also give each token's log-probability, entropy, rank and characters, in `tokens`.
             per_word: Also give each word's, with its surprisal in bits, in `words`.
             word_boundaries: As `per_word`, but the probability that a word has ended counts for it, not for the next.
+            end: Also score that the text ends, if the model has learned where texts end. False suits a phrase.
 
         Example:
             >>> right, wrong = lm.score(["The cat drinks milk.", "The milk cat drinks."])
             >>> right.log_prob > wrong.log_prob
             True
         """
-        many = listed(texts)
+        many = texts_given(texts)
         contexts = list(repeat(context, len(many)) if isinstance(context, str) else context)
         SettingsError.require(len(contexts) == len(many), f"there are {len(many)} texts, but {len(contexts)} contexts")
-        scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries)
-        scores = Results(scorer(zip(many, contexts, strict=True)))
+        scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries, end)
+        scores = Results(scorer(row.after(own) for row, own in zip(many, contexts, strict=True)))
         return scores[0] if isinstance(texts, str) else scores
 
     def score_file(
         self,
-        path: PathLike,
+        path: PathLike | RowsInMemory,
         method: Method = "forward",
         *,
         context: str = "",
         text_field: str | None = None,
         encoding: str | None = None,
         text: str | None = None,
+        context_column: str | None = None,
         **options: Any,
     ) -> Iterator[Row[Score]]:
         """`score` for each line or row of a file of any size. The totals go to standard error at the end.
 
         Args:
-            path: A file in any layout, or "-" for standard input.
+            path: A file in any layout, "-" for standard input, or rows in memory.
             method: As for `score`.
-            context: For the rows that have no field "context" of their own.
+            context: Text that comes before the rows that have no context of their own.
             text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
+            context_column: The column that holds each row's own context. By default "context".
             **options: The other options of `score`; and `layout`, `header` and `quotes`, as the flags.
 
         Example:
             >>> [(row.text, row.result.n_unknown) for row in lm.score_file("sentences.txt")]
             [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
         """
-        how = {
-            name: options.pop(name)
-            for name in ("orders", "seed", "per_token", "per_word", "word_boundaries")
-            if name in options
-        }
+        how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries")
         scorer, totals = Scorer(self._model, method, **how), Totals()
-        rows, again = tee(input_texts(path, ReadOptions.of(options | {"encoding": encoding}), text, text_field))
-        texts = ((row.text, context if row.context is None else row.context) for row in rows)
-        for score, row in zip(scorer(texts), again, strict=True):
+        reading = ReadOptions.of(options | {"encoding": encoding})
+        rows, again = tee(input_texts(source(path), reading, text, text_field, context_column))
+        for score, row in zip(scorer(row.after(context) for row in rows), again, strict=True):
+            if not totals.n_texts and context in row.fields:
+                say(f"--context {context} is read as text; for the column of that name, give --context-column")
             totals.add(score)
             yield Row(row.text, row.fields, score)
         say(totals.describe(method))
@@ -206,6 +220,8 @@ class LanguageModel:
         text: Sequence[str] = (),
         group: str | None = None,
         method: Method = "forward",
+        *,
+        out: PathLike | None = None,
         **options: Any,
     ) -> Results[PairAccuracy]:
         """How often the better text of a minimal pair scores higher: for each group, and last for all pairs.
@@ -215,17 +231,16 @@ class LanguageModel:
             text: The column of the better text, and then that of the worse.
             group: The column that names each pair's group.
             method: As for `score`.
-            **options: `orders` and `seed`, as for `score`; `encoding`, `layout`, `header` and `quotes`, as the flags.
+            out: A new .csv or .tsv file, for each pair's columns and scores.
+            **options: `orders`, `seed`, `end`, `encoding`, `layout`, `header` and `quotes`, as the flags.
 
         Example:
             >>> lm.pairs([{"good": "The cat drinks milk.", "bad": "The milk cat drinks."}])[-1].accuracy
             1.0
         """
-        scorer = Scorer(
-            self._model, method, **{name: options.pop(name) for name in ("orders", "seed") if name in options}
-        )
-        columns = list(map(str, listed(text)))
-        return Results(pair_accuracies(scorer, sources(data), columns, group, ReadOptions.of(options)))
+        scorer = Scorer(self._model, method, **taken(options, "orders", "seed", "end"))
+        columns, sheet = list(map(str, listed(text))), None if out is None else Path(out)
+        return Results(pair_accuracies(scorer, sources(data), columns, group, ReadOptions.of(options), sheet))
 
     def fill(
         self,
@@ -285,12 +300,12 @@ class LanguageModel:
             >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
             'The cat drinks milk.'
         """
-        corrections = Results(Corrector(self._model, caution, listed(protect))(listed(texts)))
+        corrections = Results(Corrector(self._model, caution, listed(protect))(row.text for row in texts_given(texts)))
         return corrections[0] if isinstance(texts, str) else corrections
 
     def correct_file(
         self,
-        path: PathLike,
+        path: PathLike | RowsInMemory,
         *,
         caution: float = 0.0,
         protect: str | Iterable[str] = (),
@@ -300,7 +315,7 @@ class LanguageModel:
         """`correct` for each line or row of a file of any size.
 
         Args:
-            path: A file in any layout, or "-" for standard input.
+            path: A file in any layout, "-" for standard input, or rows in memory.
             caution: As for `correct`.
             protect: As for `correct`.
             text: The column of a table that holds the text. By default the likeliest.
@@ -310,7 +325,7 @@ class LanguageModel:
             >>> [row.result.edits for row in lm.correct_file("sentences.txt")]
             [[], []]
         """
-        rows, again = tee(input_texts(path, ReadOptions.of(options), text, None))
+        rows, again = tee(input_texts(source(path), ReadOptions.of(options), text))
         corrections = Corrector(self._model, caution, listed(protect))(row.text for row in rows)
         return (Row(row.text, row.fields, result) for result, row in zip(corrections, again, strict=True))
 
@@ -361,8 +376,8 @@ class LanguageModel:
     def _generator(self, max_tokens: int, options: dict[str, Any]) -> Generator:
         sampling = ("temperature", "top_k", "top_p", "seed", "repetition_penalty")
         require_known(options, [*sampling, "min_tokens", "suffix", "reencode_every"])
-        chance = Sampling(**{name: value for name, value in options.items() if name in sampling})
-        return Generator(self._model, chance, max_tokens, **{k: v for k, v in options.items() if k not in sampling})
+        chance = Sampling(**taken(options, *sampling))
+        return Generator(self._model, chance, max_tokens, **options)
 
     def embed(self, texts: str | Iterable[str], pooling: Pooling | None = None) -> np.ndarray:
         """[texts, width]: one vector for each text.
@@ -376,7 +391,7 @@ class LanguageModel:
             >>> lm.embed(["The cat", "The dog"]).shape
             (2, 128)
         """
-        vectors = (embedder := Embedder(self._model, pooling)).texts(listed(texts))
+        vectors = (embedder := Embedder(self._model, pooling)).texts([row.text for row in texts_given(texts)])
         embedder.report()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -390,13 +405,13 @@ class LanguageModel:
             >>> lm.embed_tokens("The cat").offsets[:, [0, 2]].tolist()
             [[0, 3], [0, 7]]
         """
-        vectors = (embedder := Embedder(self._model)).tokens(listed(texts))
+        vectors = (embedder := Embedder(self._model)).tokens([row.text for row in texts_given(texts)])
         embedder.report()
         return vectors
 
     def embed_file(
         self,
-        path: PathLike,
+        path: PathLike | RowsInMemory,
         out: PathLike,
         pooling: Pooling | None = None,
         *,
@@ -409,7 +424,7 @@ class LanguageModel:
         """Write a vector for each line or row of a file of any size. Gives the number of vectors.
 
         Args:
-            path: A file in any layout, or "-" for standard input.
+            path: A file in any layout, "-" for standard input, or rows in memory.
             out: A new .npy file.
             pooling: As for `embed`.
             per_token: One vector a token. A file ending in .offsets.npy then has each one's row, start and end.
@@ -422,7 +437,7 @@ class LanguageModel:
             >>> lm.embed_file("sentences.txt", "vectors.npy")
             2
         """
-        rows = input_texts(path, ReadOptions.of(options | {"encoding": encoding}), text, text_field)
+        rows = input_texts(source(path), ReadOptions.of(options | {"encoding": encoding}), text, text_field)
         embedder = Embedder(self._model, pooling)
         n_vectors = write_embeddings(embedder, (row.text for row in rows), Path(out), per_token)
         embedder.report()
@@ -445,18 +460,18 @@ class LanguageModel:
         task.announce_cuts()
         return predictions[0] if single else Results(predictions)
 
-    def predict_file(self, path: PathLike, **options: Any) -> Iterator[Row[Prediction]]:
+    def predict_file(self, path: PathLike | RowsInMemory, **options: Any) -> Iterator[Row[Prediction]]:
         """`predict` for each line of a text, or each row of a table.
 
         Args:
-            path: A file in any layout that the task is trained on, or "-" for standard input.
+            path: A file in any layout that the task is trained on, "-" for standard input, or rows in memory.
             **options: `text` and `label` name columns. `encoding`, `layout`, `header` and `quotes` are the flags.
 
         Example:
             >>> [row.text for row in classifier.predict_file("sentences.txt")]
             ['The cat drinks milk.', 'The owl hunts mice.']
         """
-        rows = predict_file(self._model, os.fspath(path), ColumnOptions.of(options))
+        rows = predict_file(self._model, source(path), ColumnOptions.of(options))
         return (Row(example.summary, example.fields, prediction) for example, prediction in rows)
 
     def evaluate(self, data: PathLike | Iterable[PathLike] | RowsInMemory, **options: Any) -> dict[str, Any]:

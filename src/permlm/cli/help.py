@@ -9,8 +9,8 @@ _GROUPS = {
     "Length of the run": "steps epochs minutes",
     "Shape of a new network": "size layers width heads ff-width positions",
     "Tokenizer": "tokenizer vocab-size characters add-tokens",
-    "Reading files": "text label text-field documents layout encoding header quotes label-names label-separator "
-    "unlabelled answers",
+    "Reading files": "text label text-field context-column documents layout encoding header quotes label-names "
+    "label-separator unlabelled answers",
     "Optimisation": "batch-size lr optimizer warmup weight-decay layer-decay dropout",
     "Windows and targets": "seq-len mem-len reuse-len predict-fraction spans two-segments reversed-rows truncate",
     "Converting a model": "teacher teacher-share gap-share",

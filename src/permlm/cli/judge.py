@@ -25,10 +25,12 @@ from permlm.cli.common import (
 )
 from permlm.cli.paint import diff, has_colour, shaded
 from permlm.console import say
+from permlm.errors import SettingsError
 from permlm.settings import LoadOptions, ReadOptions
 
 Method = Literal["forward", "backward", "random", "pseudo"]
 Switch = Annotated[bool, Parameter(negative=())]
+End = Annotated[bool, Parameter(help="Also score that the text ends, if the model has learned where texts end.")]
 
 
 def score(
@@ -38,12 +40,15 @@ def score(
     *,
     method: Method = "forward",
     context: str = "",
+    context_column: str | None = None,
+    end: End = True,
     orders: int = 4,
     seed: int = 0,
     per_token: Switch = False,
     per_word: Switch = False,
     word_boundaries: Switch = False,
     out: Path | None = None,
+    per_text: Switch = False,
     text: TextColumn = None,
     text_field: TextField = None,
     json: Json = False,
@@ -56,20 +61,26 @@ def score(
 
     Args:
         method: The order of the exact likelihood; or pseudo, for each token given all the others.
-        context: Text that precedes each line and is not scored. A row may have its own "context".
+        context: Text that precedes each line and is not scored.
+        context_column: The column that holds each row's own context. Default: "context".
         orders: How many random orders to average over.
         seed: Of the random orders.
         per_token: Also give each token's log-probability and characters; in JSON, its entropy and rank too.
         per_word: Also give each word's log-probability, characters, surprisal and entropy in bits, and rank.
         word_boundaries: As --per-word, but the probability that a word has ended counts for it, not for the next.
         out: A new CSV file with one row for each word, beside the input's columns.
+        per_text: Give that file one row for each text instead.
     """
+    SettingsError.require(out or not per_text, "--per-text needs --out")
+    SettingsError.require(not (out and (json or per_token)), "--out takes neither --json nor --per-token")
     per_word, is_shaded = per_word or word_boundaries, has_colour() and not json
-    how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token}
+    how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token, "end": end}
+    how |= {"context_column": context_column}
     how |= {"per_word": per_word or is_shaded or bool(out), "word_boundaries": word_boundaries} | given(reading)
     rows = open_model(model, options).score_file(input, method, text=text, text_field=text_field, **how)
     if out:
-        say(f"Wrote {permlm.write_word_scores(rows, out):,} word(s) to {out}")
+        write, unit = (permlm.write_scores, "text") if per_text else (permlm.write_word_scores, "word")
+        say(f"Wrote {write(rows, out):,} {unit}(s) to {out}")
         return
     for row in rows:
         result = row.result
@@ -94,7 +105,9 @@ def pairs(
     *,
     text: list[str] | None = None,
     group: str | None = None,
+    out: Path | None = None,
     method: Method = "forward",
+    end: End = True,
     orders: int = 4,
     seed: int = 0,
     json: Json = False,
@@ -108,12 +121,13 @@ def pairs(
     Args:
         text: Give it twice: the column of the better text, and then that of the worse. BLiMP needs none.
         group: The column that names each pair's group. The last row is the total.
+        out: A new CSV file with each pair's columns and scores.
         method: As for score.
         orders: How many random orders to average over.
         seed: Of the random orders.
     """
     lm = open_model(model, options)
-    for row in lm.pairs(table, text or (), group, method, orders=orders, seed=seed, **given(reading)):
+    for row in lm.pairs(table, text or (), group, method, out=out, end=end, orders=orders, seed=seed, **given(reading)):
         if json:
             print_json(asdict(row))
         else:

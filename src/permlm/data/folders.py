@@ -15,7 +15,8 @@ _OUR_FOLDERS = {"run.json", "store.json", "permlm.json"}  # a run inside a corpu
 def find_files(source: str, *suffixes: Collection[str]) -> Iterator[Path]:
     path = Path(os.path.expanduser(source))
     matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    DataError.require(matches, f"{source} does not exist, and matches no file")
+    hint = ". In Python, give the texts themselves as permlm.Texts" * (" " in source and not path.suffix[1:].isalnum())
+    DataError.require(matches, f"{source} does not exist, and matches no file{hint}")
     for match in matches:
         if match.is_dir():
             yield from files_in(match, *suffixes)

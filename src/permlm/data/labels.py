@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from permlm.console import excerpt, say
@@ -40,6 +40,12 @@ def separator_of(cells: Sequence[Any], options: DataOptions, sure: bool) -> str 
         if any(parts <= texts for parts in divided) or (divided and not sure and mark != " "):
             return mark
     return None
+
+
+def extended_labels(labels: Sequence[str]) -> Iterator[str]:
+    """Those that may be several labels, since one of their parts is a label too."""
+    known = set(labels)
+    return (x for x in labels if any(part != x and part.strip() in known for part in re.split(f"[{_SEPARATORS}]", x)))
 
 
 def label_names(records: Records, column: str, options: DataOptions) -> dict[str, str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from permlm.console import Tally, say
-from permlm.data.columns import choose_texts
+from permlm.data.columns import choose_texts, named_column
 from permlm.data.reader import Source, name_of, read_records
 from permlm.data.records import Record, Records, Request, field_named
 from permlm.data.textfile import TextFile
@@ -20,21 +20,34 @@ class InputText(NamedTuple):
     context: str | None  # the row's own
     fields: dict[str, Any]  # its columns; none for a line of plain text
 
+    def after(self, context: str) -> tuple[str, str]:
+        """Its text; and its own context, or else this one."""
+        return self.text, context if self.context is None else self.context
+
 
 def input_texts(
-    path: str | os.PathLike[str], options: ReadOptions, column: str | None, field: str | None
+    source: Source,
+    options: ReadOptions,
+    column: str | None,
+    field: str | None = None,
+    context_column: str | None = None,
 ) -> Iterator[InputText]:
-    """For score and embed. `column` is --text, and `field` is --text-field, which expects JSON Lines."""
-    file = TextFile(Path(os.path.expanduser(path)), options.encoding)
-    name, expected = column or field, "table" if column else "json" if field else "lines"
-    records = read_records(file, Request(options, expected, [name] if name else [], empty_lines=True))
-    for text, record in texts_in(records, file, name, "--text-field" if field else "--text"):
-        context = record.get("context") if (name or "").lower() != "context" else None
-        context = None if context is None else check_text(context, f"{record.place}: the field 'context'")
+    """For score, correct and embed. `column` is --text, and `field` is --text-field, which expects JSON Lines."""
+    if isinstance(source, str | os.PathLike):
+        source = TextFile(Path(os.path.expanduser(source)), options.encoding)
+    name, expected = column or field, "table" if column or context_column else "json" if field else "lines"
+    named = [each for each in (name, context_column) if each]
+    records = read_records(source, Request(options, expected, named, empty_lines=True))
+    before = named_column(records, context_column, "--context-column") if context_column else "context"
+    for text, record in texts_in(records, source, name, "--text-field" if field else "--text", before):
+        context = record.get(before) if (name or "").lower() != before.lower() else None
+        context = None if context is None else check_text(context, f"{record.place}: the field {before!r}")
         yield InputText(text, context, {} if records.layout == "lines" else record.fields)
 
 
-def texts_in(records: Records, file: Source, name: str | None, option: str) -> Iterator[tuple[str, Record]]:
+def texts_in(
+    records: Records, file: Source, name: str | None, option: str, context: str = "context"
+) -> Iterator[tuple[str, Record]]:
     column, empty = "text", Tally("kept", "empty text")
 
     def notify(message: str | Tally) -> None:
@@ -44,10 +57,10 @@ def texts_in(records: Records, file: Source, name: str | None, option: str) -> I
             say(f"{records.source}: {message}")
 
     if records.has_columns and records.columns:
-        contexts = [column for column in records.columns if column.strip().lower() == "context"]
+        contexts = [column for column in records.columns if column.strip().lower() == context.strip().lower()]
         [column] = choose_texts(records, [name] if name else [], 1, contexts, option)
         if not name and column.strip().lower() != "text":
-            notify(f"the text is in column {column!r} ({option} names another)")
+            notify(f"text in column {column!r} ({option} names another)")
     for record in records:
         text = _text(record, column, option) if record.fields else ""
         if not text and record.fields and records.has_columns:

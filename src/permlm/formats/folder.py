@@ -104,7 +104,11 @@ def _model_card(model: Model) -> str:
         f"{config.n_layers} layers of width {config.width}, {config.positions} positions, "
         f"{config.vocab_size:,} tokens, {n_weights:,} weights. Load it with `permlm.load(FOLDER)`.",
     ]
-    for title, entries in (({"base": asdict(model.base)} if model.base else {}) | model.card).items():
+    sections = {"base": asdict(model.base)} if model.base else {}
+    if model.head:
+        head = model.head.config
+        sections["task"] = {"task": head.task, "labels": head.labels} | head.settings
+    for title, entries in (sections | model.card).items():
         # An indented block, in which a user's file names and labels stay plain text.
         lines += ["", f"## {title.capitalize()}", "", *(f"    {key} = {value!r}" for key, value in entries.items())]
     return "\n".join(lines) + "\n"

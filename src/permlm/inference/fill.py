@@ -145,7 +145,7 @@ class Filler:
         is_blind = not objective.sees_right and any(gaps.contexts[1:])
         UnsupportedError.require(
             not is_blind or self.rank == "text" or (self.rank is None and kinds != {"tokens"}),
-            f"a {objective.name} model reads left to right only, so with text after a gap it needs --rank text",
+            "this model reads left to right only. End the text at the gap; or give --rank text, to weigh all the text",
         )
         if self.rank:
             return self

@@ -1,15 +1,18 @@
 """Minimal pairs: how often a model prefers the better of two texts."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
+from pathlib import Path
+from typing import Any
 
-from permlm.console import report, say
+from permlm.console import input_columns, report, say
 from permlm.data.columns import find_column, named_column
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Request
+from permlm.data.records import Record, Request
+from permlm.data.sheet import write_sheet
 from permlm.errors import DataError, SettingsError
 from permlm.inference.score import Scorer
 from permlm.settings import ReadOptions
@@ -29,30 +32,44 @@ class PairAccuracy:
 
 
 def pair_accuracies(
-    scorer: Scorer, sources: Sequence[Source], texts: Sequence[str], group: str | None, options: ReadOptions
+    scorer: Scorer,
+    sources: Sequence[Source],
+    texts: Sequence[str],
+    group: str | None,
+    options: ReadOptions,
+    out: Path | None = None,
 ) -> list[PairAccuracy]:
-    """One for each group, and then the total. A tie counts as wrong."""
+    """One for each group, and then the total. A tie counts as wrong. `out` gets a row for each pair."""
     SettingsError.require(len(texts) in (0, 2), "give --text twice: for the better text, and then for the worse")
     pairs, again = tee(pair for source in sources for pair in _pairs(source, texts, group, options))
-    scores = scorer((text, context) for _, _, context, *both in pairs for text in both)
+    scores = scorer((text, record.cell("context")) for record, _, *both in pairs for text in both)
     n_right, n_pairs, ties = Counter[str | None](), Counter[str | None](), []
-    for better, (place, name, *_) in zip(scores, again, strict=True):
-        worse = next(scores)
-        # Two texts that the tokenizer spells alike differ by rounding alone.
-        is_tie = math.isclose(better.log_prob, worse.log_prob, rel_tol=1e-6)
-        ties += [place] if is_tie else []
-        for key in {name, None}:
-            n_pairs[key] += 1
-            n_right[key] += better.log_prob > worse.log_prob and not is_tie
-    DataError.require(n_pairs, "there are no pairs to score")
+
+    def counted() -> Iterator[dict[str, Any]]:
+        for better, (record, name, *_) in zip(scores, again, strict=True):
+            worse = next(scores)
+            # Two texts that the tokenizer spells alike differ by rounding alone.
+            if is_tie := math.isclose(better.log_prob, worse.log_prob, rel_tol=1e-6):
+                ties.append(record.place)
+            is_right = int(better.log_prob > worse.log_prob and not is_tie)
+            n_pairs.update({name, None})
+            n_right.update(dict.fromkeys({name, None}, is_right))
+            own = {"better_log_prob": better.log_prob, "worse_log_prob": worse.log_prob, "right": is_right}
+            yield input_columns(record.fields, own) | own
+        DataError.require(n_pairs, "there are no pairs to score")
+
+    if out:
+        say(f"Wrote {write_sheet(out, counted()):,} pair(s) to {out}")
+    else:
+        deque(counted(), 0)
     report("Counted as wrong, with equal scores:", "pair", ties)
     return [_accuracy(name, n_right[name], n_pairs[name]) for name in [*filter(None, n_pairs), None]]
 
 
 def _pairs(
     source: Source, texts: Sequence[str], group: str | None, options: ReadOptions
-) -> Iterator[tuple[str, str | None, str, str, str]]:
-    """The place, the group, the context, and the two texts."""
+) -> Iterator[tuple[Record, str | None, str, str]]:
+    """Each record, with its group and its two texts."""
     likely = [name for names in _NAMES for name in names]
     records = read_records(source, Request(options, "table", texts, group, likely, folders=True))
     if not records.sample:
@@ -69,7 +86,7 @@ def _pairs(
     for record in records:
         both = record.cell(better), record.cell(worse)
         DataError.require(all(both), f"{record.place}: one text of the pair is empty")
-        yield record.place, column and (record.cell(column) or "(none)"), record.cell("context"), *both
+        yield record, column and (record.cell(column) or "(none)"), *both
 
 
 def _accuracy(group: str | None, n_right: int, n_pairs: int) -> PairAccuracy:

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import regex
 
+from permlm.console import say
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
 from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, word_scores
@@ -23,6 +25,7 @@ from permlm.text.unknown import UnknownTokens
 Method = Literal["forward", "backward", "random", "pseudo"]
 
 _BLOCK_TEXTS, _BLOCK_CHARS = 512, 200_000  # read ahead, to be sorted into batches
+_ENDS_SENTENCE = regex.compile(r"(?r)\p{Sentence_Terminal}\W*").match
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Scorer:
     per_token: bool = False
     per_word: bool = False
     word_boundaries: bool = False
+    end: bool = True  # whether to score that the text ends, if the model has learned where texts end
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, Method)
@@ -103,12 +107,13 @@ class Scorer:
             self.method == "forward" or objective.sees_right,
             f"a {objective.name} model scores only forward, not {self.method}",
         )
-        UnsupportedError.require(
-            not self.word_boundaries
-            or (self.method == "forward" and objective.autoregressive and self.model.tokenizer.spaces == "pieces"),
-            "--word-boundaries needs --method forward, a decoder or a permutation model, and a tokenizer that puts "
-            "a space before a word",
-        )
+        needs = {
+            "--method forward": self.method == "forward",
+            "a decoder or a permutation model": objective.autoregressive,
+            "a tokenizer that puts a space before a word": self.model.tokenizer.spaces == "pieces",
+        }
+        for need, is_met in needs.items():
+            UnsupportedError.require(is_met or not self.word_boundaries, f"--word-boundaries needs {need}")
 
     @cached_property
     def _measure(self) -> Measure:
@@ -120,9 +125,13 @@ class Scorer:
         """Score each text after its context. It streams, and keeps the order."""
         block: list[_Text] = []
         size, unknown, last_context = 0, UnknownTokens(self.model.tokenizer), ""
+        owes_notice = self.end and self.model.pretraining.text_end is not None
         for text, context in texts:
             block.append(tokens := self._tokenised(check_text(text, "a text"), check_text(context, "a context")))
             unknown.add_encoded(text, tokens.ids[tokens.first :].tolist())
+            if context and owes_notice and not _ENDS_SENTENCE(text):
+                say("The scores include that each text ends where it does (--no-end leaves that out)")
+                owes_notice = False
             if context != last_context:
                 unknown.add([last_context := context])
             size += len(text) + len(context)
@@ -144,11 +153,12 @@ class Scorer:
             offsets = [(max(0, start - len(gap)), max(0, stop - len(gap))) for start, stop in spans]
         else:
             ids, offsets = tokenizer.encode(text), []
-        scored = ids if end is None else [*ids, end]
-        after = closing(self.model) if end is None else []
+        scored, after = (ids, closing(self.model)) if end is None else ([*ids, end], [])
+        if end is not None and not self.end:  # only from left to right can a text be open-ended
+            scored, after = ids, [] if self.method == "forward" and self.model.objective.autoregressive else [end]
         n_scored = len(scored)
-        if self.word_boundaries and end is None:
-            scored = [*scored, tokenizer.special.document_end]
+        if self.word_boundaries and n_scored == len(ids):
+            scored = [*scored, tokenizer.special.document_end if end is None else end]
         whole = np.array(before + scored + after, dtype=np.int64)
         offsets.append((len(text), len(text)))
         measures = np.zeros((len(whole), 4 if is_detailed else 1))

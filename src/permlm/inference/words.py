@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
 
 _WORD = rf"{UNSPACED_CHARACTER}\p{{M}}*|(?:(?!{UNSPACED_CHARACTER})\S)+"
+_SEGMENTED = regex.compile(rf"{UNSPACED_CHARACTER} +{UNSPACED_CHARACTER}").search
+_LONGEST_MEAN_WORD = 4  # characters, where someone has put spaces between the words of a script that has none
 LOG_PROB, ENTROPY, RANK, BOUNDARY = range(4)  # the columns that `TokenMeasures` gives
 
 
@@ -86,7 +89,8 @@ def _words(text: str, offsets: Sequence[Span]) -> list[Span]:
     """Characters that share a token have no scores of their own, so they count as one word."""
     inner = {index for start, end in offsets for index in range(end - len(text[start:end].lstrip()) + 1, end)}
     words: list[Span] = []
-    for start, end in split_words(text, _WORD):
+    is_segmented = _SEGMENTED(text) and np.mean([*map(len, text.split())]) <= _LONGEST_MEAN_WORD
+    for start, end in split_words(text, r"\S+" if is_segmented else _WORD):
         if words and start in inner:
             words[-1] = (words[-1][0], end)
         elif not text[start].isspace():

@@ -198,7 +198,8 @@ def _conclude(counters: Counters, out: Path, keeps_best: bool) -> None:
         )
     elif after > unigram - 0.1:
         say(
-            "Warning: the held-out loss is still near the unigram loss, so the model makes little use of context. "
+            f"Warning: the held-out loss is still {'near' if after < unigram + 0.5 else 'above'} the unigram loss, "
+            "so the model makes little use of context. "
             "Train for longer or on more text, or try another --lr"
         )
     elif after > before:

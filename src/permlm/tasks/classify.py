@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import excerpt, report
+from permlm.console import excerpt, report, say
 from permlm.data.cells import spelled
-from permlm.data.labels import label_names, labels_in, separator_of, whole
+from permlm.data.labels import extended_labels, label_names, labels_in, separator_of, whole
 from permlm.data.reader import Source
 from permlm.errors import DataError, FormatError
 from permlm.model.heads import HeadConfig
@@ -22,6 +22,8 @@ from permlm.tasks.common.sequence import SequenceItem
 from permlm.tasks.common.tabular import ExampleTable, TableExample, TableTask
 from permlm.tasks.common.task import Mistake, Prediction
 from permlm.training.job import TrainingBatch
+
+_SHOWN_CLASSES = 8
 
 
 class Classify(TableTask):
@@ -43,7 +45,10 @@ class Classify(TableTask):
             found = [spelled(cell)] if is_class else labels_in(cell, example.place)
             if found and separator and not is_class and separator in whole(found[0]):
                 found = labels_in(cell, example.place, separator)
-            DataError.require(spelled(cell), f"{example.place}: the label is missing")
+            if not spelled(cell):
+                missing = f'{example.place}: the label is missing (--unlabelled "" skips such rows)'
+                DataError.require(options.unlabelled == "", missing)
+                found = [""]
             DataError.require(
                 len(found) == 1,
                 f"{example.place}: {excerpt(spelled(cell))} holds {len(found)} labels, where classify takes one; "
@@ -53,7 +58,8 @@ class Classify(TableTask):
         mark = _mark_of_no_label(set(map(whole, labels)), bool(names), options, head)
         rows = [(example, label) for example, label in zip(examples, labels, strict=True) if whole(label) != mark]
         unlabelled = [example.place for example, label in zip(examples, labels, strict=True) if whole(label) == mark]
-        report(f"Skipped for the label {mark} (--unlabelled none keeps it as a class):", "unlabelled row", unlabelled)
+        why = f" for the label {mark} (--unlabelled none keeps it as a class):" if mark else ""
+        report(f"Skipped{why}", "unlabelled row", unlabelled)
         classes = matched([[label] for _, label in rows], [example.place for example, _ in rows], names, head)
         return [replace(example, label=label) for (example, _), [label] in zip(rows, classes, strict=True)]
 
@@ -70,6 +76,10 @@ class Classify(TableTask):
         )
         counts = Counter(example.label for example in examples)
         report("Found", "one-row label", [f"{x.place}, {excerpt(x.label)}" for x in examples if counts[x.label] == 1])
+        shown = [f"{excerpt(label)} ({count:,})" for label, count in counts.most_common(_SHOWN_CLASSES)]
+        say(f"{len(labels):,} classes: {', '.join(shown)}{', …' * (len(labels) > len(shown))}")
+        if options.label_separator is None and (joined := next(extended_labels(labels), None)):
+            say(f"{excerpt(joined)} is taken for one class (--task multilabel divides it)")
         return HeadConfig(
             "classify", "sequence", labels, **cls.head_style(model, options), settings=dict(first.columns)
         )

@@ -11,7 +11,7 @@ SENTENCE_END = r"^\s?[.!?。！？]$"  # as the text of a token
 _is_unspaced = regex.compile(UNSPACED_CHARACTER).match
 _is_word_character = regex.compile(WORD_CHARACTER).match
 _ATTACHED = regex.compile(r"(?i)[,;:!?…%\p{Pe}”»]|\.(?!\w)|(n['’]t|['’](s|m|d|re|ve|ll))\b|[\"'’](?![^\s.,;:!?])").match
-_OPENING = regex.compile(r"\p{Ps}").match
+_OPENING = regex.compile(r"(?:\p{Ps}|(?<!\S)[\p{Pi}„\"'])$").search
 _SPACE_BY_HAN = regex.compile(rf" (?=[\p{{Han}}{_WIDE_MARKS}])|(?<=[\p{{Han}}{_WIDE_MARKS}]) ")
 
 # Words and punctuation marks; in scripts without spaces, characters.
@@ -28,8 +28,8 @@ def is_word_character(character: str) -> bool:
 
 
 def is_spaced_after(before: str, text: str) -> bool:
-    """Whether a writer would put a space between the two. None stands before "." or "n't", or after "("."""
-    return not (is_unspaced(text[0]) or _ATTACHED(text) or _OPENING(before[-1]))
+    """Whether a writer would put a space between the two. None stands before "." or "n't", or after "(" or “."""
+    return not (is_unspaced(text[0]) or _ATTACHED(text) or _OPENING(before[-2:]))
 
 
 def close_up(text: str) -> str:

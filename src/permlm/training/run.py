@@ -46,7 +46,7 @@ class Run:
                 change = f"its {name} has changed" if name in _FINGERPRINTS else ""
                 raise SettingsError(
                     f"cannot resume {self.folder}: {change or f'{flag(name)} was {before}, and is now {value}'}. "
-                    "Use the earlier settings and files, or another --out"
+                    "Use the earlier settings and files; or, to start again, remove that folder or give another --out"
                 )
         if not self.started:
             write_json(

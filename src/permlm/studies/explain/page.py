@@ -52,9 +52,8 @@ def page_of(orders: Sequence[Order], inspections: Sequence[Inspection]) -> list[
     page = []
     for number, order in enumerate(orders):
         whole = replace(order, cut=0)
-        page += [_factors(whole), _masks(whole), _shuffled(whole)]
-        page += [_partial(order)] * (len(order.tokens) > 1)
-        page += _model(inspections[number]) if inspections else []
+        page += [_factors(whole), *(_model(inspections[number]) if inspections else [])]
+        page += [_masks(whole), _shuffled(whole)] + [_partial(order)] * (len(order.tokens) > 1)
     return [*page, _neighbours(orders[0]), _side_by_side(orders)]
 
 
@@ -133,7 +132,8 @@ def _side_by_side(orders: Sequence[Order]) -> Section:
     on_both = np.minimum(np.tril(seen).sum(2), np.triu(seen).sum(2)).max(0)
     focus, grids = max(range(length), key=lambda at: (on_both[at], -abs(at - length // 2))), []
     lines = [
-        f"Rows are outputs and columns inputs. One set of weights learns to predict {tokens[focus]} from either side:"
+        "Rows are outputs and columns inputs. <s> and <e> stand for the start and the end of the text.",
+        f"One set of weights learns to predict {tokens[focus]} from either side:",
     ]
     for order in (Order(tokens, list(indices)) for indices in distinct):
         mask = np.pad(order.query_mask, ((0, 1), (1, 0)), constant_values=True)  # all see <s>, and <e> sees all

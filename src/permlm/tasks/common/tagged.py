@@ -37,6 +37,8 @@ def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
         return
     words = _word_column(records, options)
     text = None if words else choose_texts(records, options.text or [], 1)[0]
+    if text and len(records.columns) > 1:
+        say(f"{records.source}: text in column {text!r} (--text names another)")
     for record in records:
         if text:
             yield TagExample(texts=(_text(record, text),), place=record.place, fields=record.fields)
