@@ -310,3 +310,13 @@ def test_a_classifier_names_its_classes_and_can_skip_blank_labels(tmp_path, run,
     )
     assert "'bug|urgent' is taken for one class" in messages
     assert "labels = ['billing', 'bug', 'bug|urgent']" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("lr", "head_lr"), [(1e-5, 1e-4), (4e-4, 1e-3), (2e-3, 2e-3)])
+def test_a_new_tagging_head_learns_faster_than_the_encoder(tmp_path, run, lr, head_lr):
+    rows = [{"tokens": ["The", "cat"], "ner_tags": ["O", "B-X"]}] * 4
+    tuned = permlm.finetune(run, rows, "tag", tmp_path, steps=1, valid=rows, lr=lr, warmup=0)
+    # Adam's first step is as long as its rate, which halfway through the run is half the peak.
+    close(tuned._model.head.output.bias.abs().max() / head_lr, 0.5, 0.01)
+    moved = tuned.network.layers[0].expand.bias - permlm.load(run).network.layers[0].expand.bias
+    close(moved.abs().max() / lr, 0.5, 0.01)

@@ -27,7 +27,7 @@ class Results(list[T]):
             [0, 0]
         """
         return import_extra("pandas", "pandas").DataFrame(
-            list(word_rows(self) if per_word else map(columns_of, self._flat()))
+            list(word_rows(self._flat()) if per_word else map(columns_of, self._flat()))
         )
 
     def _flat(self) -> list[Any]:

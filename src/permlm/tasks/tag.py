@@ -43,7 +43,7 @@ class TagItem(Item):
 
 class Tag(Task[TagExample, TagItem]):
     metric = "f1"
-    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512}
+    defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512, "fast_head": True}
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)

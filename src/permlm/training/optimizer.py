@@ -23,6 +23,8 @@ class Optimizer:
             is_matrix = parameter.ndim == 2 and name.endswith(".weight")
             by_muon = plan.optimizer == "muon" and is_matrix and name.startswith("network.layers.")
             rate = plan.lr * plan.layer_decay ** _depth(name, model.network.config.n_layers)
+            if plan.head_lr and name.startswith("task."):
+                rate = plan.head_lr
             if plan.optimizer == "muon" and not by_muon:
                 rate *= ADAMW_SHARE
             grouped[by_muon, rate, plan.weight_decay * is_matrix].append(parameter)

@@ -40,6 +40,7 @@ class Plan:
     weight_decay: float
     adam_beta2: float = 0.999
     layer_decay: float = 1.0
+    head_lr: float | None = None  # of a task's head, in place of `lr`
     seed: int = 0
 
     # These may change when a run is resumed.

@@ -39,6 +39,7 @@ from permlm.training.world import join_world, training_device
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
+_FASTEST_HEAD = 1e-3
 _RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to each width
 
 
@@ -117,6 +118,10 @@ def _set_up(
     batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))
     job = FinetuningJob(task, items, held_out, batch_size, options.seed or 0)
     plan = Plan.of(options, _defaults(job, options), job.steps_per_epoch)
+    # At the encoder's rate, a new head is slow to grow. A run that has started keeps its way.
+    has_fast_head = run.stored("fast head") if run.started else kind.defaults.get("fast_head") and not keeps_head
+    if has_fast_head:
+        plan = replace(plan, head_lr=max(plan.lr, min(10 * plan.lr, _FASTEST_HEAD)))
     settings = {"model": name, "size": options.size, "seq_len": seq_len, "dropout": model.network.config.dropout}
     settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
     model.card = {"settings": settings | {"max_examples": options.max_examples, "lora": options.lora} | plan.fixed()}
@@ -124,6 +129,7 @@ def _set_up(
     fingerprints["base model"] = model.base and model.base.sha256
     fingerprints["tokenizer"] = model.tokenizer.fingerprint()
     fingerprints |= {"own head": True} if keeps_head and not run.started else {}
+    fingerprints |= {"fast head": True} if has_fast_head else {}
     return job, plan, fingerprints | {"network": asdict(model.network.config)}
 
 
