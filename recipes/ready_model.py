@@ -7,6 +7,7 @@
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
 
 Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
+english's first two stages, and chinese's, drew most of their texts at the starts of lines, so a rerun differs a little.
 The model's card, README.md, is kept: measure the new model, and write its budget and figures there.
 """
 
@@ -27,7 +28,7 @@ STAGES = {
         FIRST | {"minutes": 80},
         LATER | {"minutes": 80, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
         LATER
-        | {"minutes": 108, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.8}
+        | {"steps": 416, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.8}
         | {"batch_size": 20, "seed": 2, "lr": 2.5e-3, "weight_decay": 0.2},
     ],
     "chinese": [
@@ -51,11 +52,14 @@ def main():
     parser.add_argument("name", choices=BASES)
     parser.add_argument("stage", type=int, choices=[1, 2, 3])
     parser.add_argument("corpus", nargs="+")
-    parser.add_argument("--minutes", type=float, help="default: what the stage took for the model in the package")
+    parser.add_argument("--minutes", type=float, help="default: as long as for the model in the package")
     parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
     args = parser.parse_args()
     run = args.out or Path("runs", f"{args.name}-{args.stage}")
-    options = COMMON | STAGES[args.name][args.stage - 1] | ({"minutes": args.minutes} if args.minutes else {})
+    if args.stage > len(STAGES[args.name]):
+        parser.error(f"{args.name} has {len(STAGES[args.name])} stages")
+    options = COMMON | STAGES[args.name][args.stage - 1]
+    options |= {"minutes": args.minutes, "steps": None} if args.minutes else {}
     permlm.pretrain(args.corpus, run, init=BASES[args.name] if args.stage == 1 else args.name, **options)
     if os.environ.get("RANK", "0") == "0":
         pack(run, Path(__file__).parent.parent / "src" / "permlm" / "ready" / args.name)
