@@ -11,6 +11,7 @@ from helpers import close
 import permlm
 from permlm.model.conversion import with_placeholders
 from permlm.pretraining import pretrain
+from permlm.pretraining.teachers import MaskedTeacher
 from permlm.training.loop import train
 
 
@@ -77,6 +78,14 @@ def test_the_loss_mixes_the_teachers_label_with_the_true_token(tmp_path, corpus,
     assert taught.any() and (counted & ~taught).any()
     expected = true[counted & ~taught].sum() + 0.4 * true[taught].sum() - 0.6 * (labels * log_probs[taught]).sum()
     close(job(batch, None)[0] / batch.weight, expected / counted.sum(), 1e-4)
+
+
+def test_a_teacher_with_no_share_is_not_run_and_the_loss_is_the_same(tmp_path, corpus, monkeypatch):
+    job = job_of(tmp_path, corpus, monkeypatch, "roberta", teacher_share=0)
+    assert job.gap_teacher is None
+    alone = job(batch := job.make_batch(0, range(5)), None)[0]
+    job.gap_teacher = MaskedTeacher(permlm.load(tmp_path / "base")._model)
+    close(job(batch, None)[0], alone, 1e-3)
 
 
 @pytest.mark.parametrize(

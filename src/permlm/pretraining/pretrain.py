@@ -115,7 +115,7 @@ def _set_up(
     world.first(lambda: run.bind({"batched draws": is_batched}))
     options = replace(options, precision=world.first(lambda: run.precision(options.precision, device)))
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
-    teachers = _teachers(model, start, device, options) if mix and start else []
+    teachers = _teachers(model, start, device, options) if mix and mix.teacher_share and start else []
     model.place(device, options.precision)
     earlier_seq_len = earlier.pretraining.longest_seq_len if earlier else 0
     model.pretraining = Pretraining(recipe.objective, recipe.seq_len, recipe.mem_len, data.text_end, earlier_seq_len)
