@@ -3,11 +3,12 @@
     python recipes/ready_model.py english 1 corpus-en/train-0[01].txt novels/train.txt
     python recipes/ready_model.py english 2 corpus-en/train-0[12].txt novels/train.txt
     torchrun --nproc-per-node 2 recipes/ready_model.py english 3 corpus-en/train-0[012].txt novels/train.txt
+    python recipes/ready_model.py english 4 corpus-en/train-0[023].txt novels/train.txt
     python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
 
 Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
-english's first two stages, and chinese's, drew most of their texts at the starts of lines, so a rerun differs a little.
+Each model's first two stages drew most of their texts at the starts of lines, so a rerun differs a little.
 The model's card, README.md, is kept: measure the new model, and write its budget and figures there.
 """
 
@@ -23,13 +24,14 @@ BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-
 COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
 FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
 LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision": "bf16"}
+LAST = {"batch_size": 20, "micro_batch": 10, "weight_decay": 0.2}
+SMOL = {"teacher": "HuggingFaceTB/SmolLM2-135M"}
 STAGES = {
     "english": [
         FIRST | {"minutes": 80},
-        LATER | {"minutes": 80, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.9},
-        LATER
-        | {"steps": 416, "teacher": "HuggingFaceTB/SmolLM2-135M", "teacher_share": 0.8}
-        | {"batch_size": 20, "seed": 2, "lr": 2.5e-3, "weight_decay": 0.2},
+        LATER | SMOL | {"minutes": 80, "teacher_share": 0.9},
+        LAST | SMOL | {"steps": 416, "teacher_share": 0.8, "seed": 2, "lr": 2.5e-3, "precision": "bf16"},
+        LAST | SMOL | {"minutes": 105, "teacher_share": 0.8, "gap_share": 0.15, "seed": 3, "lr": 1.8e-3},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
@@ -50,7 +52,7 @@ def pack(run, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
-    parser.add_argument("stage", type=int, choices=[1, 2, 3])
+    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4])
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--minutes", type=float, help="default: as long as for the model in the package")
     parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
