@@ -46,7 +46,7 @@ def test_a_decoder_fills_several_gaps_by_the_whole_text_and_only_so():
     found = lm.fill("a<mask:1-2>bb<mask>c", 36, rank="text")
     assert [tuple(x.fills) for x in found] == sorted(expected, key=expected.get, reverse=True)
     assert lm.fill("a<mask:?>c") == lm.fill("a<mask:?>c", rank="text")
-    with pytest.raises(permlm.UnsupportedError, match="needs --rank text"):
+    with pytest.raises(permlm.UnsupportedError, match="give --rank text"):
         lm.fill("a<mask>c")
 
 
