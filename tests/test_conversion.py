@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from permlm.model.conversion import with_placeholders
 from permlm.pretraining import pretrain
 from permlm.pretraining.teachers import MaskedTeacher
 from permlm.training.loop import train
+from permlm.training.token_clipping import clipped
 
 
 def job_of(tmp_path, corpus, monkeypatch, family, **options):
@@ -122,3 +124,30 @@ def test_a_teacher_must_be_a_decoder_and_needs_a_conversion(tmp_path, corpus, mo
         permlm.pretrain(corpus, tmp_path / "new", teacher="any")
     with pytest.raises(permlm.SettingsError, match="must be a left-to-right"):
         job_of(tmp_path, corpus, monkeypatch, "bert", teacher=tmp_path / "base")
+
+
+def test_a_tokens_gradient_keeps_its_direction_and_is_cut_to_its_own_texts_limit():
+    norms = torch.tensor([[1.0, 2, 3, 0, 0, 0, 100], [10, 10, 10, 10, 10, 15, 100], [0, 0, 0, 0, 0, 0, 0]])
+    expected = torch.tensor([[1.0, 2, 3, 0, 0, 0, 5], [10, 10, 10, 10, 10, 15, 20], [0, 0, 0, 0, 0, 0, 0]])
+    directions = torch.nn.functional.normalize(torch.randn(3, 7, 5), dim=2)
+    close(clipped(norms[..., None] * directions, 2), expected[..., None] * directions)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "llama"])
+def test_clipping_tokens_changes_the_gradient_alike_for_any_split_of_a_step(tmp_path, corpus, monkeypatch, family):
+    job = job_of(tmp_path, corpus, monkeypatch, family, token_clip=1.5, lora=2)
+
+    def gradient(*parts):
+        job.model.network.eval().zero_grad()
+        for rows in parts:
+            job(job.make_batch(11, rows), None)[0].backward()
+        return torch.cat([x.grad.flatten() for x in job.model.network.parameters() if x.grad is not None])
+
+    whole = gradient(range(5))
+    assert (gradient(*(range(row, row + 1) for row in range(5))) - whole).norm() < 1e-3 * whole.norm()
+    assert not any(layer._forward_hooks for layer in job.model.network.layers)
+    job.mix = replace(job.mix, token_clip=None)
+    plain = gradient(range(5))
+    assert (whole - plain).norm() > 0.05 * plain.norm()
+    job.mix = replace(job.mix, token_clip=10**6)
+    assert (gradient(range(5)) - plain).norm() < 1e-3 * plain.norm()

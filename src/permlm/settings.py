@@ -57,6 +57,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "predict_fraction": (1e-3, 1),
     "teacher_share": (0, 1),
     "gap_share": (0, 1),
+    "token_clip": (1, 10**6),
     "max_examples": (2, 10**12),
     "seeds": (1, 100),
     "other_fraction": (1e-3, 1),
@@ -291,6 +292,8 @@ class PretrainOptions(RecipeOptions, AdapterOptions):
     teacher_share: float | None = None
     """In a conversion: the share of a label that a teacher gives. The true token is the rest. Default: 0.7."""
     gap_share: float | None = None
+    token_clip: float | None = None
+    """In a conversion: bound each token's gradient, in each layer, to this many times its text's median."""
     """In a conversion: the share of the rows that have gaps. The others are open-ended. Default: 0.4."""
 
 

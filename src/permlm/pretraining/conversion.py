@@ -24,6 +24,7 @@ from permlm.pretraining.windows import LINE_SEARCH, Instance, Window, Windows
 from permlm.runtime.model import Model
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.job import TrainingBatch
+from permlm.training.token_clipping import clipping_tokens
 
 _TEXTS_IN_A_ROW = (1, 2, 2, 4, 4, 4, 8)
 _SHORTEST_TEXT = 12  # tokens
@@ -36,6 +37,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 class Mix:
     gap_share: float = 0.4  # of the rows; the others are open-ended
     teacher_share: float = 0.7  # of a label, where a teacher gives one
+    token_clip: float | None = None  # the most that a token's gradient may be, over its text's median
 
     def has_gaps(self, row: int) -> bool:
         """The rows with gaps are evenly spaced."""
@@ -133,7 +135,8 @@ class ConversionJob(PretrainingJob):
     def _loss(self, batch: TrainingBatch) -> Tensor:
         assert isinstance(batch, MixedBatch)
         counted_BP = batch.answers["counted"]
-        states_BPD, _ = self.model.target_states(batch.inputs)
+        with clipping_tokens(self.model.network, self.mix.token_clip):
+            states_BPD, _ = self.model.target_states(batch.inputs)
         log_probs_PV = self.model.log_probs(states_BPD[counted_BP])
         labels_PV, truth_P1 = torch.zeros_like(log_probs_PV), batch.answers["labels"][counted_BP][:, None]
         shares_P1 = torch.ones_like(truth_P1, dtype=labels_PV.dtype)

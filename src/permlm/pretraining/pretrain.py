@@ -40,7 +40,7 @@ from permlm.training.world import World, join_world, training_device
 
 # With no length given, a run ends at whichever of these comes first.
 _DEFAULT_MINUTES, _DEFAULT_EPOCHS = 5, 10
-_CONVERSION_OPTIONS = ("teacher", "teacher_share", "gap_share")
+_CONVERSION_OPTIONS = ("teacher", "teacher_share", "gap_share", "token_clip")
 _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
