@@ -28,7 +28,7 @@ def stored(folder):
     return safetensors.torch.load_file(folder / "adapter.safetensors")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("family", ["modernbert", "gpt2", "xlnet"])
 def test_only_what_was_trained_is_stored_and_it_is_merged_and_resumes_bit_for_bit(tmp_path, corpus, family, precision):
     language_model(base := tmp_path / "base", family)

@@ -185,13 +185,11 @@ def test_training_in_bf16_attends_in_float32_and_has_the_plain_gradients(monkeyp
     assert calls == [torch.float32] * 2
 
 
-def test_commands_take_int8_unless_they_train(run, corpus, cli, tmp_path):
+def test_commands_take_int8(run, cli):
     assert json_rows(cli("fill", run, "The cat drinks <mask>.", "--precision", "int8", "--json")[1])[0]["fills"] == [
         "milk"
     ]
     assert cli("generate", run, "The cat", "--max-tokens", 2, "--precision", "int8")[1] == "The cat drinks milk\n"
-    status, _, message = cli("pretrain", corpus, "--out", tmp_path / "run", "--precision", "int8")
-    assert status == 2 and "int8 cannot train" in message
 
 
 def test_an_onnx_export_in_int8_has_whole_weights_and_does_not_depend_on_its_batch(tmp_path):

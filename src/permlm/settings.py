@@ -140,7 +140,7 @@ class LoadOptions(Options):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
     precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "int8"] | None = None
-    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and cannot train.
+    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and trains only with --lora.
 
     Default: fp32; for a new run on a GPU that has it, bf16.
     """
@@ -233,7 +233,6 @@ class TrainingOptions(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        SettingsError.require(self.precision != "int8", "--precision int8 cannot train; use fp32, bf16 or fp16")
         lengths = [flag(name) for name in DURATIONS if getattr(self, name) is not None]
         SettingsError.require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
 
@@ -292,9 +291,9 @@ class PretrainOptions(RecipeOptions, AdapterOptions):
     teacher_share: float | None = None
     """In a conversion: the share of a label that a teacher gives. The true token is the rest. Default: 0.7."""
     gap_share: float | None = None
+    """In a conversion: the share of the rows that have gaps. The others are open-ended. Default: 0.4."""
     token_clip: float | None = None
     """In a conversion: bound each token's gradient, in each layer, to this many times its text's median."""
-    """In a conversion: the share of the rows that have gaps. The others are open-ended. Default: 0.4."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,7 @@
-"""The precision in which a model answers questions. Its weights stay float32, and each is rounded once, into a copy."""
+"""The precision in which a model answers questions, or in which its frozen weights serve training.
+
+Its weights stay float32, and each is rounded once, into a copy.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

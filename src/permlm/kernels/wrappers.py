@@ -1,7 +1,7 @@
 """Compiling and activation checkpointing, wrapped around each layer for as long as training lasts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from permlm.kernels import apply_kernels, remove_kernels
 from permlm.kernels.cuda.attention import checked_attention
+from permlm.kernels.precision import answering_in, in_use
 from permlm.model.layer import Layer
 from permlm.model.network import Network
 
@@ -38,4 +39,7 @@ def _compiled(layer: Layer, attend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recomputed(layer: Layer, forward: Callable[..., Any], *args: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False) if layer.training else forward(*args)
+    if not layer.training:
+        return forward(*args)
+    # PyTorch restores autocast for the second run, but knows nothing of int8.
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), answering_in(in_use())))

@@ -1,7 +1,7 @@
 """A model, whatever format it came from: a network, its tokenizer and head, and what is known of its training."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -102,7 +102,7 @@ class Model:
     def cast_frozen_layers(self) -> None:
         """Autocast would cast these matrices again at every call. They are never saved, so once is enough."""
         for module in self.network.modules():
-            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+            if isinstance(module, nn.Linear) and not module.weight.requires_grad and self.dtype != torch.int8:
                 module.weight.data = module.weight.data.to(self.dtype)
 
     @property
@@ -128,7 +128,7 @@ class Model:
         """Switch on the Triton attention and the CUDA graphs. A CPU has its compiled kernels anyway."""
         self.replays = graphs.can_record(self.network.device)
         if self.replays and self.network.config.relative:
-            attend = checked_attention(self.network, torch.float32 if self.dtype == torch.int8 else self.dtype)
+            attend = checked_attention(self.network, self.dtype)
             for layer in self.network.layers:
                 override(layer.attention, "attend", attend)
         return self
@@ -160,6 +160,10 @@ class Model:
     def autocast(self) -> torch.autocast:
         is_half = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.network.device.type, self.dtype if is_half else None, enabled=is_half)
+
+    def training_precision(self) -> AbstractContextManager[Any]:
+        """For a forward pass with gradients. int8 rounds only the products with frozen weights."""
+        return answering_in(torch.int8) if self.dtype == torch.int8 else self.autocast()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ class Optimizer:
         groups: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
         for (by_muon, rate, decay), members in grouped.items():
             groups[by_muon].append({"params": members, "lr": rate, "peak": rate, "weight_decay": decay})
-        in_half = model.network.device.type == "cuda" and model.dtype != torch.float32
+        in_half = model.network.device.type == "cuda" and model.dtype in (torch.bfloat16, torch.float16)
         self.parts: list[torch.optim.Optimizer] = [
             *([torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True)] if groups[False] else []),
             *([Muon(groups[True], torch.bfloat16 if in_half else torch.float32)] if groups[True] else []),

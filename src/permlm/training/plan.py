@@ -16,7 +16,14 @@ Kind = TypeVar("Kind", bound=TrainingOptions)
 
 def read_options(kind: type[Kind], given: dict[str, Any]) -> Kind:
     """The settings of the TOML file, if there is one, under those that were given directly."""
-    options = kind.of(given)
+    options = _with_config(kind, kind.of(given))
+    if options.precision == "int8":
+        SettingsError.require("lora" in options.given(), "--precision int8 cannot train without --lora")
+        SettingsError.require(not options.compile, "--precision int8 cannot train with --compile")
+    return options
+
+
+def _with_config(kind: type[Kind], options: Kind) -> Kind:
     if options.config is None:
         return options
     try:

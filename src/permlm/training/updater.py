@@ -82,7 +82,7 @@ class Updater:
         return Update(mean, int(n_tokens))
 
     def _passes(self, batch: TrainingBatch, memory: Memory | None, scale: float) -> tuple[Tensor, Memory | None]:
-        with self.job.model.autocast():
+        with self.job.model.training_precision():
             loss, memory = self.module(batch, memory)
         self.optimizer.backward(loss * scale)
         return loss, memory

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
-from permlm.kernels.precision import forget_copies, in_use, rounded_once
+from permlm.kernels.precision import answering_in, forget_copies, in_use, rounded_once
 from permlm.kernels.quantisation import linear_in_int8
 from permlm.model.adapters import AdaptedLinear
 from permlm.model.cache import KeyValues
@@ -27,6 +27,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = in_use()
     if dtype is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         forget_copies(weight)
+    if _trains_in_int8():
+        is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+        return F.linear(x, weight, bias) if is_trained else _FrozenInt8.apply(x, weight, bias)
     if native.can_take(x, weight, bias) and not _has_faster_halves(x):
         return native.linear(x, weight, bias)
     if dtype == torch.int8:
@@ -36,6 +39,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else rounded_once(bias, _HALVES[dtype])
     result = F.linear(x.to(dtype), rounded_once(weight, _HALVES[dtype]), bias)
     return result if torch.is_autocast_enabled(x.device.type) else result.float()
+
+
+def _trains_in_int8() -> bool:
+    return in_use() == torch.int8 and torch.is_grad_enabled()
+
+
+class _FrozenInt8(torch.autograd.Function):
+    """A frozen matrix W is rounded once as it is, for the states, and once as Wᵀ, for their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight  # the very object, by which its rounded copies are found
+        return linear(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        with answering_in(torch.int8):
+            return linear(grad, rounded_once(ctx.weight, _transposed), None), None, None
+
+
+def _transposed(weight: Tensor) -> Tensor:
+    return weight.T.contiguous()
 
 
 def _has_faster_halves(x: Tensor) -> bool:
@@ -70,12 +96,13 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
 
 
 def adapted(self: AdaptedLinear, input: Tensor) -> Tensor:
-    """Under autocast the input is cast once for both products, and the second is added as it is made."""
-    if not (input.is_cpu and torch.is_autocast_enabled("cpu") and is_untouched(self.lora_up, nn.Linear)):
+    """Under autocast the input is cast once for both products. The second is added as it is made."""
+    in_halves = input.is_cpu and torch.is_autocast_enabled("cpu")
+    if not ((in_halves or _trains_in_int8()) and is_untouched(self.lora_up, nn.Linear)):
         return AdaptedLinear.forward(self, input)
-    x = input.to(dtype := torch.get_autocast_dtype("cpu")).flatten(0, -2)
-    result = F.linear(x, self.weight, self.bias).addmm_(self.lora_down(x), self.lora_up.weight.to(dtype).T)
-    return result.view(*input.shape[:-1], -1)
+    x = input.to(torch.get_autocast_dtype("cpu") if in_halves else input.dtype).flatten(0, -2)
+    result = (F.linear if in_halves else linear)(x, self.weight, self.bias)
+    return result.addmm_(self.lora_down(x), self.lora_up.weight.to(x.dtype).T).view(*input.shape[:-1], -1)
 
 
 def feed_forward(self: Layer, x_BQD: Tensor) -> Tensor:

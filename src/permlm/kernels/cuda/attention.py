@@ -23,6 +23,7 @@ _CHECKED_TOKENS, _CHECKED_DISTANCE = 70, 20  # more than one tile, and some dist
 def checked_attention(network: Network, dtype: torch.dtype) -> Callable[..., Result]:
     if not (network.config.relative and graphs.can_record(network.device)):
         return fused
+    dtype = dtype if dtype.is_floating_point else torch.float32  # int8 leaves attention as it is
     devices = [network.device] if network.device.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
         is_sound = agrees("The Triton attention", lambda: _both_ways(network.layers[0].attention, dtype))
