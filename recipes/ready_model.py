@@ -4,8 +4,10 @@
     python recipes/ready_model.py english 2 corpus-en/train-0[12].txt novels/train.txt
     torchrun --nproc-per-node 2 recipes/ready_model.py english 3 corpus-en/train-0[012].txt novels/train.txt
     python recipes/ready_model.py english 4 corpus-en/train-0[023].txt novels/train.txt
+    python recipes/ready_model.py english 5 corpus-en/train-*.txt novels/train.txt
     python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
+    python recipes/ready_model.py chinese 3 corpus-zh/train-*.txt
 
 Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
 Each model's first two stages drew most of their texts at the starts of lines, so a rerun differs a little.
@@ -25,6 +27,7 @@ COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
 FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
 LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision": "bf16"}
 LAST = {"batch_size": 20, "micro_batch": 10, "weight_decay": 0.2}
+INT8 = LAST | {"minutes": 96, "precision": "int8"}
 SMOL = {"teacher": "HuggingFaceTB/SmolLM2-135M"}
 STAGES = {
     "english": [
@@ -32,10 +35,12 @@ STAGES = {
         LATER | SMOL | {"minutes": 80, "teacher_share": 0.9},
         LAST | SMOL | {"steps": 416, "teacher_share": 0.8, "seed": 2, "lr": 2.5e-3, "precision": "bf16"},
         LAST | SMOL | {"minutes": 105, "teacher_share": 0.8, "gap_share": 0.15, "seed": 3, "lr": 1.8e-3},
+        INT8 | SMOL | {"teacher_share": 0.8, "gap_share": 0.15, "seed": 4, "lr": 1.6e-3, "token_clip": 4},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
         LATER | {"minutes": 75, "gap_share": 0.8, "teacher_share": 0.5},
+        INT8 | {"teacher_share": 0, "gap_share": 0.9, "seed": 2, "lr": 1.5e-3},
     ],
 }
 
@@ -52,7 +57,7 @@ def pack(run, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
-    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4])
+    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4, 5])
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--minutes", type=float, help="default: as long as for the model in the package")
     parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
