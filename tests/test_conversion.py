@@ -12,6 +12,7 @@ from helpers import close
 import permlm
 from permlm.model.conversion import with_placeholders
 from permlm.pretraining import pretrain
+from permlm.pretraining.distillation import distillation_loss
 from permlm.pretraining.teachers import MaskedTeacher
 from permlm.training.loop import train
 from permlm.training.token_clipping import clipped
@@ -78,8 +79,22 @@ def test_the_loss_mixes_the_teachers_label_with_the_true_token(tmp_path, corpus,
     taught, labels = job.gap_teacher.teach(batch.inputs, counted)
     true = -log_probs.gather(2, batch.answers["labels"][..., None])[..., 0]
     assert taught.any() and (counted & ~taught).any()
-    expected = true[counted & ~taught].sum() + 0.4 * true[taught].sum() - 0.6 * (labels * log_probs[taught]).sum()
+    expected = 0.4 * true[counted].sum() - 0.6 * (labels * log_probs[taught]).sum()
     close(job(batch, None)[0] / batch.weight, expected / counted.sum(), 1e-4)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.8, 1])
+def test_the_true_distribution_has_the_least_loss_though_the_teacher_knows_only_some_tokens(share):
+    true, is_known = torch.tensor([0.4, 0.25, 0.1, 0.2, 0.05]), torch.tensor([True, True, True, False, False])
+    truth = torch.arange(5).repeat_interleave((true * 20).round().long())
+    labels = (true * is_known / 0.75).expand(15, 5)
+
+    def loss(logits):
+        return distillation_loss(logits.log_softmax(0).expand(20, 5), truth, is_known[truth], labels, share)
+
+    close(torch.func.grad(loss)(true.log()), [0] * 5, 1e-5)
+    for change in (*torch.eye(5), *-torch.eye(5), is_known, -1.0 * is_known):
+        assert loss(true.log() + 0.3 * change) > loss(true.log()) + 1e-3
 
 
 def test_a_teacher_with_no_share_is_not_run_and_the_loss_is_the_same(tmp_path, corpus, monkeypatch):

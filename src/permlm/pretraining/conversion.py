@@ -12,10 +12,12 @@ from typing import Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of
+from permlm.pretraining.distillation import distillation_loss
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.spans import sentence_starts, word_starts
@@ -137,15 +139,13 @@ class ConversionJob(PretrainingJob):
         counted_BP = batch.answers["counted"]
         with clipping_tokens(self.model.network, self.mix.token_clip):
             states_BPD, _ = self.model.target_states(batch.inputs)
-        log_probs_PV = self.model.log_probs(states_BPD[counted_BP])
-        labels_PV, truth_P1 = torch.zeros_like(log_probs_PV), batch.answers["labels"][counted_BP][:, None]
-        shares_P1 = torch.ones_like(truth_P1, dtype=labels_PV.dtype)
+        log_probs_PV, truth_P = self.model.log_probs(states_BPD[counted_BP]), batch.answers["labels"][counted_BP]
         if teacher := self.gap_teacher if batch.has_gaps else self.open_teacher:
-            taught_BP, taught_PV = teacher.teach(batch.inputs, counted_BP)
-            taught_P, share = taught_BP[counted_BP], self.mix.teacher_share
-            labels_PV[taught_P], shares_P1[taught_P] = taught_PV.mul_(share), 1 - share
-        labels_PV.scatter_add_(1, truth_P1, shares_P1)
-        return -(labels_PV * log_probs_PV).sum() * (_GAP_WEIGHT if batch.has_gaps else 1)
+            taught_BP, labels_SV = teacher.teach(batch.inputs, counted_BP)
+            loss = distillation_loss(log_probs_PV, truth_P, taught_BP[counted_BP], labels_SV, self.mix.teacher_share)
+        else:
+            loss = F.nll_loss(log_probs_PV, truth_P, reduction="sum")
+        return loss * (_GAP_WEIGHT if batch.has_gaps else 1)
 
 
 def _without_space(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
