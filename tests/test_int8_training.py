@@ -89,3 +89,5 @@ def test_it_needs_adapters_from_a_flag_or_the_settings_file_and_is_refused_befor
         status, _, message = cli(*command, *flags)
         assert status == 2 and f"int8 cannot train {cause}" in message and not (tmp_path / "run").exists()
     assert cli(*command, "--config", settings)[0] == 0
+    status, _, message = cli(*command[:4], "--steps", 2, "--lora", 2, "--compile")
+    assert status == 2 and "stopped in int8" in message

@@ -11,9 +11,11 @@ from helpers import CHINESE, QUICK, REFERENCE, close, json_rows, prose, same_wei
 
 import permlm
 from permlm import PermlmError
+from permlm.pretraining.pretrain import _conclude
 from permlm.pretraining.recipes import choose_recipe, new_network
 from permlm.runtime.windows import window_of
 from permlm.settings import PretrainOptions
+from permlm.training.checkpoints import Counters
 
 FLAGS = ["--steps", 2, "--batch-size", 4, "--seq-len", 16, "--vocab-size", 120]
 
@@ -187,6 +189,13 @@ def test_the_demo_reports_its_loss_and_fills_gaps(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(demo, "_module_docstrings", lambda: [text for text, _ in zip(every(), range(5), strict=False)])
     status, out, _ = cli("demo", "--out", tmp_path / "demo", "--minutes", 0.01)
     assert status == 0 and "Held-out loss" in out and out.count("->") == 4
+
+
+@pytest.mark.parametrize(("rise", "warns"), [(-0.05, False), (0.002, False), (0.05, True)])
+def test_only_a_clear_rise_of_the_held_out_loss_gets_a_warning(tmp_path, capsys, rise, warns):
+    before, after = {"loss": 2.0}, {"loss": 2 + rise, "unigram_loss": 7.0}
+    _conclude(Counters(before=before, latest=after, best=after), tmp_path, keeps_best=False)
+    assert ("is worse" in capsys.readouterr().err) == warns
 
 
 def test_one_row_of_odd_length_trains_and_a_run_that_learns_nothing_says_so(tmp_path, corpus, cli):

@@ -41,6 +41,7 @@ from permlm.training.world import World, join_world, training_device
 # With no length given, a run ends at whichever of these comes first.
 _DEFAULT_MINUTES, _DEFAULT_EPOCHS = 5, 10
 _CONVERSION_OPTIONS = ("teacher", "teacher_share", "gap_share", "token_clip")
+_LEAST_RISE = 0.02  # nats; a few steps move the held-out loss by less, in either direction
 _HELD_OUT_STATES = 50_000_000  # tokens × width × layers in one evaluation
 
 
@@ -113,7 +114,7 @@ def _set_up(
     can_batch = device.type != "cpu" and recipe.objective == "plm" and not config.placeholders and not mix
     is_batched = run.stored("batched draws") if run.started else can_batch
     world.first(lambda: run.bind({"batched draws": is_batched}))
-    options = replace(options, precision=world.first(lambda: run.precision(options.precision, device)))
+    options = replace(options, precision=world.first(lambda: run.precision(options, device)))
     world.first(lambda: run.bind({"base model": model.base and model.base.sha256}))
     teachers = _teachers(model, start, device, options) if mix and mix.teacher_share and start else []
     model.place(device, options.precision)
@@ -202,5 +203,5 @@ def _conclude(counters: Counters, out: Path, keeps_best: bool) -> None:
             "so the model makes little use of context. "
             "Train for longer or on more text, or try another --lr"
         )
-    elif after > before:
+    elif after > before + _LEAST_RISE:
         say("Warning: the model is worse on this text than it was before; try a lower --lr")

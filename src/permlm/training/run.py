@@ -14,7 +14,7 @@ from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.folder import MODEL_FILE
 from permlm.model.config import NetworkConfig
 from permlm.runtime.devices import training_precision
-from permlm.settings import flag
+from permlm.settings import TrainingOptions, flag
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
 from permlm.training.checkpoints import saved_steps
 from permlm.training.world import World
@@ -58,11 +58,15 @@ class Run:
         """A setting of a run that has started, or None."""
         return self._header()["identity"].get(name) if self.started else None
 
-    def precision(self, given: Any, device: torch.device) -> Any:
+    def precision(self, options: TrainingOptions, device: torch.device) -> Any:
         """The one that was given; or else the one in which it stopped, or for a new run the device's best."""
         header = self._header()
         earlier = header.get("precision", "fp32")
-        precision = given or (earlier if self.started else training_precision(device))
+        precision = options.precision or (earlier if self.started else training_precision(device))
+        SettingsError.require(
+            not (precision == "int8" and options.compile),
+            f"{self.folder} stopped in int8, and int8 cannot train with --compile; give another --precision",
+        )
         if precision != earlier:
             write_json(self.folder / RUN_FILE, header | {"precision": precision})
         return precision

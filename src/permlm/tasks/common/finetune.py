@@ -50,7 +50,7 @@ def finetune(
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
         seed_generators(options.seed or 0, device)
-        precision = world.first(lambda: run.precision(options.precision, device))
+        precision = world.first(lambda: run.precision(options, device))
         job, plan, fingerprints = _set_up(name, data, given, task_named(task_name), options, run, device, precision)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
