@@ -5,12 +5,14 @@
     torchrun --nproc-per-node 2 recipes/ready_model.py english 3 corpus-en/train-0[012].txt novels/train.txt
     python recipes/ready_model.py english 4 corpus-en/train-0[023].txt novels/train.txt
     python recipes/ready_model.py english 5 corpus-en/train-*.txt novels/train.txt
+    torchrun --nproc-per-node 2 recipes/ready_model.py english 6 corpus-en/train-0[13].txt novels/train.txt
     python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 3 corpus-zh/train-*.txt
 
 Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
-Each model's first two stages drew most of their texts at the starts of lines, so a rerun differs a little.
+A rerun differs a little from the models in the package. Their first two stages drew most texts at the starts of lines,
+and all stages but english's sixth gave full weight to the targets that a teacher could not label.
 The model's card, README.md, is kept: measure the new model, and write its budget and figures there.
 """
 
@@ -22,6 +24,7 @@ from pathlib import Path
 import permlm
 from permlm.formats.tensors import read_tensors, write_tensors
 
+PACKAGE = Path(__file__).parent.parent / "src" / "permlm" / "ready"
 BASES = {"english": "answerdotai/ModernBERT-base", "chinese": "google-bert/bert-base-chinese"}
 COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
 FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
@@ -29,6 +32,7 @@ LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision"
 LAST = {"batch_size": 20, "micro_batch": 10, "weight_decay": 0.2}
 INT8 = LAST | {"minutes": 96, "precision": "int8"}
 SMOL = {"teacher": "HuggingFaceTB/SmolLM2-135M"}
+SHORT = {"seq_len": 96}
 STAGES = {
     "english": [
         FIRST | {"minutes": 80},
@@ -36,6 +40,7 @@ STAGES = {
         LAST | SMOL | {"steps": 416, "teacher_share": 0.8, "seed": 2, "lr": 2.5e-3, "precision": "bf16"},
         LAST | SMOL | {"minutes": 105, "teacher_share": 0.8, "gap_share": 0.15, "seed": 3, "lr": 1.8e-3},
         INT8 | SMOL | {"teacher_share": 0.8, "gap_share": 0.15, "seed": 4, "lr": 1.6e-3, "token_clip": 4},
+        INT8 | SMOL | SHORT | {"minutes": 102, "teacher_share": 0.8, "gap_share": 0.2, "seed": 6, "lr": 1.6e-3},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
@@ -43,21 +48,26 @@ STAGES = {
         INT8 | {"teacher_share": 0, "gap_share": 0.9, "seed": 2, "lr": 1.5e-3},
     ],
 }
+KEPT = {("english", 6): 0.25}  # of the earlier adapters, in an average that beat both on development text
 
 
-def pack(run, folder):
+def pack(run, folder, kept=0):
     """Without the tokenizer, which is the base's, and without the checkpoints."""
     folder.mkdir(parents=True, exist_ok=True)
-    halves = {name: weight.half() for name, weight in read_tensors(run / "adapter.safetensors").items()}
-    write_tensors(folder / "adapter.safetensors", halves, checked=True)
+    weights = read_tensors(run / "adapter.safetensors")
+    if kept:
+        earlier = read_tensors(folder / "adapter.safetensors")
+        weights = {name: kept * earlier[name].float() + (1 - kept) * weight for name, weight in weights.items()}
+    write_tensors(folder / "adapter.safetensors", {name: x.half() for name, x in weights.items()}, checked=True)
     description = json.loads((run / "permlm.json").read_text(encoding="utf-8"))
+    description["pretraining"]["seq_len"] = 128  # the default of users' runs with --init, which must still resume
     (folder / "permlm.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
-    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4, 5])
+    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4, 5, 6])
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--minutes", type=float, help="default: as long as for the model in the package")
     parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
@@ -69,7 +79,7 @@ def main():
     options |= {"minutes": args.minutes, "steps": None} if args.minutes else {}
     permlm.pretrain(args.corpus, run, init=BASES[args.name] if args.stage == 1 else args.name, **options)
     if os.environ.get("RANK", "0") == "0":
-        pack(run, Path(__file__).parent.parent / "src" / "permlm" / "ready" / args.name)
+        pack(run, PACKAGE / args.name, KEPT.get((args.name, args.stage), 0))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,8 @@ def test_a_ready_model_is_small_and_says_what_to_fetch_without_a_network(tmp_pat
     folder = loading._READY / name
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 10_000_000
     assert {weight.dtype for weight in stored(folder).values()} == {torch.float16}
+    # A user's run takes its window from its --init model, and resumes only with the same one.
+    assert json.loads((folder / "permlm.json").read_text())["pretraining"]["seq_len"] == 128
     with pytest.raises(
         permlm.HubError, match=f"model.safetensors from https://huggingface.co/.*put them in .*{tmp_path.name}"
     ):
