@@ -48,7 +48,7 @@ STAGES = {
         INT8 | {"teacher_share": 0, "gap_share": 0.9, "seed": 2, "lr": 1.5e-3},
     ],
 }
-KEPT = {("english", 6): 0.25}  # of the earlier adapters, in an average that beat both on development text
+KEPT = {("english", 6): 0.25}  # the share of the earlier adapters that gave the lowest mean loss on development text
 
 
 def pack(run, folder, kept=0):
