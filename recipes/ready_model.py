@@ -32,7 +32,6 @@ LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision"
 LAST = {"batch_size": 20, "micro_batch": 10, "weight_decay": 0.2}
 INT8 = LAST | {"minutes": 96, "precision": "int8"}
 SMOL = {"teacher": "HuggingFaceTB/SmolLM2-135M"}
-SHORT = {"seq_len": 96}
 STAGES = {
     "english": [
         FIRST | {"minutes": 80},
@@ -40,7 +39,7 @@ STAGES = {
         LAST | SMOL | {"steps": 416, "teacher_share": 0.8, "seed": 2, "lr": 2.5e-3, "precision": "bf16"},
         LAST | SMOL | {"minutes": 105, "teacher_share": 0.8, "gap_share": 0.15, "seed": 3, "lr": 1.8e-3},
         INT8 | SMOL | {"teacher_share": 0.8, "gap_share": 0.15, "seed": 4, "lr": 1.6e-3, "token_clip": 4},
-        INT8 | SMOL | SHORT | {"minutes": 102, "teacher_share": 0.8, "gap_share": 0.2, "seed": 6, "lr": 1.6e-3},
+        INT8 | SMOL | {"minutes": 102, "seq_len": 96, "teacher_share": 0.8, "gap_share": 0.2, "seed": 6, "lr": 1.6e-3},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
