@@ -6,13 +6,15 @@
     python recipes/ready_model.py english 4 corpus-en/train-0[023].txt novels/train.txt
     python recipes/ready_model.py english 5 corpus-en/train-*.txt novels/train.txt
     torchrun --nproc-per-node 2 recipes/ready_model.py english 6 corpus-en/train-0[13].txt novels/train.txt
+    torchrun --nproc-per-node 2 recipes/ready_model.py english 7 corpus-en/train-0[023].txt novels/train.txt
     python recipes/ready_model.py chinese 1 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 2 corpus-zh/train-*.txt
     python recipes/ready_model.py chinese 3 corpus-zh/train-*.txt
 
 Stage 1 starts from the base, and each later stage from the adapters in the package. The same command resumes a stage.
 A rerun differs a little from the models in the package. Their first two stages drew most texts at the starts of lines,
-and all stages but english's sixth gave full weight to the targets that a teacher could not label.
+and all stages but english's last two gave full weight to the targets that a teacher could not label.
+Its seventh ran on faster kernels than permlm's, which rounded the layers' gradients to int8.
 The model's card, README.md, is kept: measure the new model, and write its budget and figures there.
 """
 
@@ -30,6 +32,7 @@ COMMON = {"lora": 16, "dropout": 0, "optimizer": "muon"}
 FIRST = {"batch_size": 5, "micro_batch": 5, "precision": "bf16"}
 LATER = {"batch_size": 10, "micro_batch": 10, "seed": 1, "lr": 3e-3, "precision": "bf16"}
 LAST = {"batch_size": 20, "micro_batch": 10, "weight_decay": 0.2}
+LARGE = LAST | {"batch_size": 40, "seq_len": 96, "precision": "bf16"}
 INT8 = LAST | {"minutes": 96, "precision": "int8"}
 SMOL = {"teacher": "HuggingFaceTB/SmolLM2-135M"}
 STAGES = {
@@ -40,6 +43,7 @@ STAGES = {
         LAST | SMOL | {"minutes": 105, "teacher_share": 0.8, "gap_share": 0.15, "seed": 3, "lr": 1.8e-3},
         INT8 | SMOL | {"teacher_share": 0.8, "gap_share": 0.15, "seed": 4, "lr": 1.6e-3, "token_clip": 4},
         INT8 | SMOL | {"minutes": 102, "seq_len": 96, "teacher_share": 0.8, "gap_share": 0.2, "seed": 6, "lr": 1.6e-3},
+        LARGE | SMOL | {"steps": 422, "teacher_share": 0.8, "gap_share": 0.15, "seed": 7, "lr": 2e-3},
     ],
     "chinese": [
         FIRST | {"minutes": 18},
@@ -66,7 +70,7 @@ def pack(run, folder, kept=0):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=BASES)
-    parser.add_argument("stage", type=int, choices=[1, 2, 3, 4, 5, 6])
+    parser.add_argument("stage", type=int, choices=range(1, 8))
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--minutes", type=float, help="default: as long as for the model in the package")
     parser.add_argument("--out", type=Path, help="default: runs/NAME-STAGE")
