@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import filecmp
 import io
 import os
 import pickle
@@ -18,7 +19,7 @@ from helpers import QUICK, REFERENCE, close, json_rows, public_data, random_lm, 
 
 import permlm
 from permlm.inference import gaps
-from permlm.storage import claimed
+from permlm.storage import claimed, new_output
 
 STORED = Path(__file__).parent / "stored/v1"
 
@@ -75,6 +76,95 @@ def test_one_command_at_a_time_writes_an_output_and_a_dead_one_blocks_nothing(tm
         assert status == 2 and "another command is writing" in messages and draft.read_text() == "the first command's"
     (tmp_path / f".{out}.lock").touch()
     assert cli(*command)[0] == 0 and not list(tmp_path.glob(".*"))
+
+
+FOLDER_WRITERS = """
+import sys
+from pathlib import Path
+import permlm
+
+stored, run, parent = map(Path, sys.argv[1:])
+try:
+    parent.joinpath("probe").mkdir()
+except OSError:
+    pass
+else:
+    sys.exit("the parent can be written")
+permlm.prepare(stored / "text.txt", parent / "store", characters=True)
+permlm.pretrain(stored / "text.txt", parent / "run", characters=True, steps=1, batch_size=2, device="cpu")
+permlm.finetune(run, stored / "labels.csv", "classify", parent / "classifier", steps=1, device="cpu")
+permlm.load(run).save(parent / "saved")
+permlm.load(run).export(parent / "exported", "transformers")
+permlm.load(run).embed_file(stored / "text.txt", parent / "files/vectors.npy")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes away root's rights as Linux does")
+def test_an_empty_folder_in_a_read_only_parent_takes_any_output(tmp_path, run):
+    # Root may write anywhere, unless it gives up that right.
+    unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
+    if unprivileged and (not shutil.which("setpriv") or subprocess.run([*unprivileged, "true"]).returncode):
+        pytest.skip("root cannot give up its rights here")
+    for name in ("store", "run", "classifier", "saved", "exported", "files"):
+        (tmp_path / name).mkdir()
+    tmp_path.chmod(0o555)
+    subprocess.run([*unprivileged, sys.executable, "-c", FOLDER_WRITERS, STORED, run, tmp_path], check=True)
+    tmp_path.chmod(0o755)
+    assert same_weights(permlm.load(tmp_path / "saved"), permlm.load(run))
+    assert permlm.load(tmp_path / "exported").embed("a").size and permlm.load(tmp_path / "run").generate("a", 1)
+    assert permlm.load(tmp_path / "classifier").predict("a") and np.load(tmp_path / "files/vectors.npy").size
+    assert (tmp_path / "store/tokens.bin").stat().st_size and not list(tmp_path.rglob(".permlm*"))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("out", ["exported", "store"])
+def test_an_empty_folder_is_filled_and_never_replaced_as_a_mount_point_cannot_be(tmp_path, run, cli, out):
+    (tmp_path / "volume/lost+found").mkdir(parents=True)
+    (volume := tmp_path / "volume").chmod(0o750)
+    before = volume.stat()
+    with claimed(volume):
+        assert names_in(tmp_path) == ["volume"]  # other containers see the volume, but not its parent
+        assert "another command is writing" in cli(*writers(run)[out], "--out", volume)[2]
+    assert cli(*writers(run)[out], "--out", volume)[0] == cli(*writers(run)[out], "--out", tmp_path / "new")[0] == 0
+    assert names_in(volume) == sorted([*names_in(tmp_path / "new"), "lost+found"])
+    assert (volume.stat().st_ino, volume.stat().st_mode) == (before.st_ino, before.st_mode)
+
+
+@pytest.mark.parametrize("out", ["exported", "store"])
+def test_a_command_stopped_while_it_fills_a_folder_can_be_run_again(tmp_path, monkeypatch, run, cli, out):
+    (folder := tmp_path / "out").mkdir()
+    moments = []
+
+    def replace(source, target, real=os.replace):
+        real(source, target)
+        if Path(target).parent == folder:  # a copy is what a kill at this moment would leave
+            moments.append(shutil.copytree(folder, tmp_path / f"killed-{len(moments)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        assert cli(*writers(run)[out], "--out", folder)[0] == 0
+    assert len(moments) == len(names_in(folder)) > 1
+    for killed in moments:
+        assert cli(*writers(run)[out], "--out", killed)[0] == 0
+        assert filecmp.cmpfiles(folder, killed, names_in(folder), shallow=False)[0] == names_in(killed)
+
+
+def test_a_file_that_appears_in_the_folder_meanwhile_is_not_overwritten(tmp_path):
+    with pytest.raises(permlm.StorageError, match="already holds something"), new_output(tmp_path) as draft:
+        draft.mkdir()
+        (draft / "notes.txt").write_text("ours")
+        (tmp_path / "notes.txt").write_text("the user's")
+    assert names_in(tmp_path) == ["notes.txt"] and (tmp_path / "notes.txt").read_text() == "the user's"
+
+
+@pytest.mark.parametrize("out", ["out.npy", "out.csv"])
+def test_a_folder_is_not_replaced_by_a_file(tmp_path, run, cli, out):
+    (tmp_path / out).mkdir()
+    status, _, messages = cli(*writers(run)[out], "--out", tmp_path / out)
+    assert status == 2 and "is a folder, and this output is a file" in messages and not names_in(tmp_path / out)
 
 
 def test_leftover_offsets_are_replaced_but_no_other_file_is(tmp_path, run, cli):

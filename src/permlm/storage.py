@@ -16,43 +16,85 @@ from permlm.errors import FormatError, NewerFormatError, PermlmError, SettingsEr
 
 PARTIAL = ".partial"
 _LOCK = ".lock"
+# Inside an output folder that exists already: the draft, and the names of the files that are being moved out of it.
+_DRAFT, _MOVING = f".permlm{PARTIAL}", ".permlm.moving"
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Give a place to write a file or a folder, which takes the name `path` once it is whole and on the disk."""
+    """Give a place to write a file or a folder, which appears at `path` once it is whole and on the disk.
+
+    An empty folder is filled, not replaced: it may be a mount point, the working directory, or in a read-only parent.
+    """
     path = path.resolve()
-    draft = path.with_name(f".{path.name}{PARTIAL}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(draft)
-        yield draft
-        for written in [*draft.rglob("*"), draft]:
-            _sync(written)
-        if path.is_dir() and path.samefile("."):
-            # Replacing the working directory would leave the user's shell in a deleted folder.
-            for written in draft.iterdir():
-                written.replace(path / written.name)
-        else:
-            if path.is_dir():
-                path.rmdir()
-            draft.replace(path)
-        _sync(path.parent)
+        with (_filling if os.path.isdir(path) else _replacing)(path) as draft:
+            yield draft
+            for written in [*draft.rglob("*"), draft]:
+                _sync(written)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft := path.with_name(f".{path.name}{PARTIAL}"))
+    try:
+        yield draft
+        draft.replace(path)
+        _sync(path.parent)
     finally:
         remove(draft)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Files cannot all move at once, so they are listed first. While the list is there, they count as unfinished."""
+    require_unused(folder)
+    _remove_unfinished(folder)
+    try:
+        yield (draft := folder / _DRAFT)
+        if not draft.is_dir():
+            raise _folder_for_file(folder)
+        require_unused(folder)
+        # The largest file goes last, so that a folder which is half filled has no weights and does not open.
+        files = sorted(draft.iterdir(), key=lambda file: file.stat().st_size)
+        (folder / _MOVING).write_bytes(b"\0".join(os.fsencode(file.name) for file in files))
+        _sync(folder / _MOVING)
+        for file in files:
+            file.replace(folder / file.name)
+        draft.rmdir()
+        _sync(folder)
+        (folder / _MOVING).unlink()
+        _sync(folder)
+    finally:
+        _remove_unfinished(folder)
+
+
+def _unfinished(folder: Path) -> list[Path]:
+    """What a command that is filling `folder`, or was killed at it, has put there. The list of moved files is last."""
+    listed = (folder / _MOVING).read_bytes().split(b"\0") if os.path.isfile(folder / _MOVING) else []
+    return [*(file for file in folder.iterdir() if os.fsencode(file.name) in listed), folder / _DRAFT, folder / _MOVING]
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for path in _unfinished(folder):
+        remove(path)
 
 
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Keep an output path from other commands. The system frees the lock of one that is killed."""
     resolved = path.resolve()
-    lock = filelock.FileLock(resolved.with_name(f".{resolved.name}{_LOCK}"))
+    is_folder = os.path.isdir(resolved)
+    lock = filelock.FileLock(resolved / _LOCK if is_folder else resolved.with_name(f".{resolved.name}{_LOCK}"))
     try:
         resolved.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
+        if is_folder:
+            _remove_unfinished(resolved)
     except filelock.Timeout as error:
         raise StorageError(f"another command is writing {path}; wait for it, or choose another --out") from error
     except OSError as error:
@@ -103,12 +145,31 @@ def _sync(path: Path) -> None:
 
 def require_unused(path: Path) -> None:
     """Refuse an output path that holds anything, or that cannot be made."""
-    if os.path.lexists(os.path.realpath(path)) and not (path.is_dir() and not any(path.iterdir())):
+    if os.path.lexists(os.path.realpath(path)) and not (path.is_dir() and _is_empty(path)):
         raise StorageError(f"{path} already holds something; choose another --out, or remove it")
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    nearest = next(folder for folder in (path, *path.absolute().parents) if os.path.exists(folder))
     StorageError.require(
-        parent.is_dir() and os.access(parent, os.W_OK), f"cannot write {path}: {parent} is not a writable folder"
+        nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write {path}: {nearest} is not a writable folder"
     )
+
+
+def require_unused_file(path: Path) -> None:
+    """As `require_unused`, for an output that is one file."""
+    if os.path.isdir(path):
+        raise _folder_for_file(path)
+    require_unused(path)
+
+
+def _folder_for_file(path: Path) -> StorageError:
+    return StorageError(f"{path} is a folder, and this output is a file; give --out a file's name in that folder")
+
+
+def _is_empty(folder: Path) -> bool:
+    """A newly formatted volume has a `lost+found`."""
+    try:
+        return set(folder.iterdir()) <= {*_unfinished(folder), folder / _LOCK, folder / "lost+found"}
+    except OSError as error:
+        raise StorageError(f"cannot write {folder}: {error.strerror}") from error
 
 
 def read_bytes(path: Path) -> bytes:

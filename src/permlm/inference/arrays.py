@@ -9,13 +9,14 @@ from numpy.lib.format import write_array_header_1_0
 
 from permlm.inference.embed import Embedder
 from permlm.runtime.batching import in_blocks
-from permlm.storage import new_output, require_unused, staged
+from permlm.storage import new_output, require_unused_file, staged
 
 _BLOCK_TEXTS = 256
 
 
 def write_embeddings(embedder: Embedder, texts: Iterable[str], path: Path, per_token: bool) -> int:
     """One vector a text; or one a token, with their offsets in a second file. Gives their number."""
+    require_unused_file(path)
     model, n_texts, n_vectors = embedder.model, 0, 0
     with ExitStack() as stack:
         # The vectors get their name last, so offsets without them are what an unfinished command left.
@@ -24,7 +25,7 @@ def write_embeddings(embedder: Embedder, texts: Iterable[str], path: Path, per_t
         )
         if per_token:
             if not _holds_offsets(offsets := path.with_suffix(".offsets.npy")):
-                require_unused(offsets)
+                require_unused_file(offsets)
             add_offsets = stack.enter_context(_growing(stack.enter_context(staged(offsets)), "<i8", 3))
         for block in in_blocks(texts, _BLOCK_TEXTS):
             if per_token:
