@@ -1,6 +1,9 @@
 """Make the table of Chinese characters' sounds and shapes that `correct` uses, from Unicode's Unihan database.
 
 python recipes/han_table.py Unihan_{Readings,DictionaryLikeData,OtherMappings,IRGSources}.txt
+
+The table in the package is from Unicode 15.0.0. For another version, put that version's notice in han.LICENSE, and its
+licence in pyproject.toml.
 """
 
 import argparse
