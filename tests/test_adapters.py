@@ -101,11 +101,9 @@ def test_a_moved_base_is_found_beside_its_adapter_and_a_changed_or_missing_one_i
 
 @pytest.mark.parametrize("name", ["english", "chinese"])
 def test_a_ready_model_is_small_and_says_what_to_fetch_without_a_network(tmp_path, monkeypatch, name):
-    def download(*_, **__):
-        raise ConnectionError("no route")
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     folder = loading._READY / name
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 10_000_000
     assert {weight.dtype for weight in stored(folder).values()} == {torch.float16}

@@ -28,6 +28,7 @@ class Unmerged:
     frozen: Mapping[str, Tensor] = field(default_factory=dict)  # the base's weights
     adapters: Mapping[str, Tensor] = field(default_factory=dict)
     base_pretraining: Pretraining | None = None
+    base_folder: Path | None = None  # from which the base's weights were read
 
     def merge(self) -> Model:
         model = self.model

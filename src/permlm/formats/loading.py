@@ -2,15 +2,19 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from permlm.console import say
 from permlm.errors import FormatError, HubError, SettingsError
 from permlm.formats.adapters import Unmerged, read_adapted
-from permlm.formats.files import Folder, Hub
+from permlm.formats.bases import KEPT_BASE, RUN_FILE, base_folder, model_files, tokenizer_files
+from permlm.formats.files import Folder
 from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_description, read_model
 from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenizer
+from permlm.formats.hub import Hub, read_from_hub
 from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
 from permlm.formats.tensors import checksum
 from permlm.formats.transformers import WEIGHT_FILES, read_transformers, read_transformers_tokenizer
@@ -24,6 +28,9 @@ from permlm.text.spiece import SentencePieceTokenizer
 from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
 from permlm.text.vocabulary import read_tokenizer
 
+T = TypeVar("T")
+Place = Path | Hub
+
 _READY = Path(__file__).parent.parent / "ready"  # the models that come with permlm
 _LEAST_USED = 0.9  # of an embedding's rows. Models pad theirs to a round number, but by less
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -31,7 +38,60 @@ _FILE_ENDINGS = (".zip", ".json", ".model", ".index", ".txt", ".safetensors", ".
 
 
 def load_model(name: str, revision: str | None = None) -> Model:
-    model = _read_model(name, revision)
+    def read(place: Place) -> Model:
+        adapted = _read_adapters(place, name)
+        return _read_whole(place, name) if adapted is None else adapted.merge()
+
+    return _open(name, revision, read)[0]
+
+
+def load_unmerged(name: str, revision: str | None, rank: int, out: Path, sha256: str | None) -> Unmerged:
+    """For training adapters of this rank into `out`: more of those that the model has, or new ones over all of it.
+
+    A run that resumes gives its base's `sha256`, and gets those weights even if the base has been trained further.
+    """
+
+    def read(place: Place) -> Unmerged:
+        if adapted := _read_adapters(place, name):
+            return adapted
+        if sha256 and isinstance(place, Path):
+            place = base_folder(out, place, sha256)
+        model, folder = _read_whole(place, name), place if isinstance(place, Path) else None
+        return Unmerged(model, None, model.weights(), base_pretraining=model.pretraining, base_folder=folder)
+
+    found, commit = _open(name, revision, read)
+    if found.base is None:
+        lasting_name = name if commit else str(Path(os.path.expanduser(name)).resolve())
+        return replace(found, base=Base(lasting_name, checksum(found.frozen), rank, commit))
+    own = found.base.rank
+    SettingsError.require(own == rank, f"{name} has adapters of rank {own}: give --lora {own} to train them further")
+    return found
+
+
+def _open(name: str, revision: str | None, read: Callable[[Place], T]) -> tuple[T, str | None]:
+    """What `read` gives, and the commit if it came from the hub."""
+    if path := _local(name, revision):
+        return read(path), None
+    return read_from_hub(name, revision, lambda hub: (read(_fetched(hub)), hub.commit))
+
+
+def _fetched(hub: Hub) -> Place:
+    """One of our folders is fetched first, and then read from the cache like any local one."""
+    path = hub.need(MODEL_FILE, "config.json")
+    if path.name != MODEL_FILE:
+        return hub
+    model_files(hub)
+    with fields_of(path):
+        base = read_description(path.parent).get("base")
+        has_local_base = base and not _HUB_NAME.fullmatch(base["name"])
+    if has_local_base and hub.find(f"{KEPT_BASE}/{MODEL_FILE}"):
+        model_files(hub, f"{KEPT_BASE}/")
+    return path.parent
+
+
+def _read_whole(place: Place, name: str) -> Model:
+    """A model that needs no base."""
+    model = read_transformers(place) if isinstance(place, Hub) else _read_local(place)
     n_tokens, n_rows = model.tokenizer.vocab_size, model.network.config.vocab_size
     if n_tokens < _LEAST_USED * n_rows and not isinstance(model.tokenizer, NoTokenizer):
         say(
@@ -41,14 +101,12 @@ def load_model(name: str, revision: str | None = None) -> Model:
     return model
 
 
-def _read_model(name: str, revision: str | None) -> Model:
-    path = _local(name, revision)
-    if path is None:
-        return read_transformers(Hub(name, revision))
+def _read_local(path: Path) -> Model:
     if (path / MODEL_FILE).is_file():
         description = read_description(path)
-        return _with_base(path, description).merge() if description.get("base") else read_model(path, description)
-    FormatError.require(not (path / "run.json").is_file(), f"{path} is a run that has not saved a model yet")
+        FormatError.require(not description.get("base"), f"{path} is named as a base, but it holds adapters too")
+        return read_model(path, description)
+    FormatError.require(not (path / RUN_FILE).is_file(), f"{path} is a run that has not saved a model yet")
     has_weights = path.is_dir() and Folder(path).first(*WEIGHT_FILES)
     if not has_weights and is_tensorflow(path):
         return read_tensorflow(path)
@@ -60,51 +118,50 @@ def _read_model(name: str, revision: str | None) -> Model:
     )
 
 
-def load_unmerged(name: str, revision: str | None, rank: int) -> Unmerged:
-    """For training adapters of this rank: more of those that the model has, or new ones over all of it."""
-    path = _local(name, revision)
-    if path and (path / MODEL_FILE).is_file() and (description := read_description(path)).get("base"):
-        found = _with_base(path, description)
-        own = found.base and found.base.rank
-        SettingsError.require(
-            own == rank, f"{name} has adapters of rank {own}: give --lora {own} to train them further"
-        )
-        return found
-    model = load_model(name, revision)
-    base = Base(name if path is None else str(path.resolve()), checksum(model.weights()), rank, revision)
-    return Unmerged(model, base, model.weights(), base_pretraining=model.pretraining)
-
-
-def _with_base(folder: Path, description: dict[str, Any]) -> Unmerged:
+def _read_adapters(folder: Place, name: str) -> Unmerged | None:
+    """With their base. None if the model has no adapters."""
+    if isinstance(folder, Hub) or not (folder / MODEL_FILE).is_file():
+        return None
+    if not (description := read_description(folder)).get("base"):
+        return None
     with fields_of(folder / MODEL_FILE):
         base = Base(**description["base"])
         check_number("lora", base.rank, 1, MAX_RANK)
-        path = Path(base.name)
-    if not path.is_absolute() and not path.is_dir():
-        try:
-            return read_adapted(folder, description, base, read_transformers(Hub(base.name, base.revision)))
-        except HubError as error:
-            raise HubError(
-                f"{folder.name} is an adapter over {base.name}, which is downloaded at first use; but {error}. "
-                f"Fetch config.json, tokenizer.json, tokenizer_config.json and model.safetensors from "
-                f"https://huggingface.co/{base.name}, and put them in the folder {path.absolute()}"
-            ) from error
-    # A base that has moved is looked for beside the adapter.
-    path = next((place for place in (path, folder.parent / path.name) if place.exists()), path)
+        named = Path(base.name)
+        path = base_folder(folder, named, base.sha256)
+    if path.exists():
+        found = read_adapted(folder, description, base, _read_whole(path, str(path)))
+        return replace(found, base_folder=path)
     FormatError.require(
-        path.exists(),
-        f"{folder} is an adapter over {path}, which does not exist. "
+        _HUB_NAME.fullmatch(base.name),
+        f"{name} is an adapter over {path}, which does not exist. "
         f'Put it back, or name its new place under "base" in {folder / MODEL_FILE}',
     )
-    is_adapted = (path / MODEL_FILE).is_file() and read_description(path).get("base")
-    FormatError.require(not is_adapted, f"{folder} names {path} as its base, but that holds adapters too")
-    return read_adapted(folder, description, base, load_model(str(path)))
+
+    def read(hub: Hub) -> Unmerged:
+        loaded = _read_whole(_fetched(hub), base.name)
+        return read_adapted(folder, description, replace(base, revision=hub.commit), loaded)
+
+    try:
+        return read_from_hub(base.name, base.revision, read, any_revision=True)
+    except HubError as error:
+        raise HubError(
+            f"{name} is an adapter over {base.name}, which is downloaded at first use; but {error}. "
+            f"Fetch config.json, tokenizer.json, tokenizer_config.json and model.safetensors from "
+            f"https://huggingface.co/{base.name}/tree/{base.revision or 'main'}, "
+            f"and put them in the folder {named.absolute()}"
+        ) from error
 
 
 def load_tokenizer(name: str) -> Tokenizer:
+    def read(hub: Hub) -> Tokenizer:
+        if (path := hub.need(MODEL_FILE, "config.json")).name != MODEL_FILE:
+            return read_transformers_tokenizer(hub)
+        return read_tokenizer(path.parent) if tokenizer_files(hub) else load_model(name).tokenizer
+
     path = _local(name, None)
     if path is None:
-        return read_transformers_tokenizer(Hub(name, None))
+        return read_from_hub(name, None, read)
     if (path / SETTINGS_FILE).is_file():
         return read_tokenizer(path)
     if (path / MODEL_FILE).is_file():  # adapters that use their base's

@@ -79,7 +79,7 @@ def _set_up(
     device: torch.device,
 ) -> tuple[PretrainingJob, Plan]:
     # Settings come first, so that they are refused before any long work. None of them depends on the vocabulary.
-    start = open_start(loaded or options.init, options) if options.init else None
+    start = open_start(loaded or options.init, options, run, world) if options.init else None
     earlier = continued_model(start.model, options) if start else None
     # A run that an earlier release started, without a conversion, goes on without one.
     if earlier and (not run.started or run.stored("converted")):

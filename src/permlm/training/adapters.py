@@ -1,21 +1,26 @@
 """Training low-rank adapters in place of the weights."""
 
 from permlm.formats.adapters import Unmerged
+from permlm.formats.bases import keep_base
 from permlm.formats.loading import load_model, load_unmerged
 from permlm.model.adapters import add_adapters
 from permlm.runtime.model import Model
 from permlm.runtime.weights import rebuilt
 from permlm.settings import FinetuneOptions, PretrainOptions
+from permlm.training.run import Run
+from permlm.training.world import World
 
 
-def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions) -> Unmerged:
+def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, run: Run, world: World) -> Unmerged:
     """The model that a run starts from."""
     if isinstance(start, Model):
         weights = {name: weight.to("cpu", copy=True) for name, weight in start.weights().items()}
         model = rebuilt(start, start.network.config, weights)
         return Unmerged(model, frozen=weights, base_pretraining=model.pretraining)
     if options.lora:
-        return load_unmerged(start, options.revision, options.lora)
+        found = load_unmerged(start, options.revision, options.lora, run.folder, run.stored("base model"))
+        world.first(lambda: None if run.started else keep_base(found, run.folder))
+        return found
     model = load_model(start, options.revision)
     return Unmerged(model, base_pretraining=model.pretraining)
 

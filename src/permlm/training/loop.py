@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 
@@ -45,7 +44,7 @@ def train(job: Job, plan: Plan, run: Run, world: World) -> Counters:
         stack.enter_context(
             wrapped_layers(job.model.network, job.model.dtype, compile=plan.compile, recompute=plan.recompute)
         )
-        loop = _Loop(job, plan, folder, world)
+        loop = _Loop(job, plan, run, world)
         stack.callback(loop.close)
         if loop.progress >= 1:
             say(f"{folder} is finished, at step {loop.counters.step:,}. More --steps, --epochs or --minutes extend it")
@@ -60,7 +59,8 @@ def describe_results(results: dict[str, float]) -> str:
 
 
 class _Loop:
-    def __init__(self, job: Job, plan: Plan, folder: Path, world: World) -> None:
+    def __init__(self, job: Job, plan: Plan, run: Run, world: World) -> None:
+        folder = run.folder
         self.job, self.plan, self.folder, self.world = job, plan, folder, world
         self.updater, self.counters = Updater(job, plan, world), Counters()
         if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
@@ -68,6 +68,8 @@ class _Loop:
             self.updater.restore(tensors)
         self.metrics_log = MetricsLog(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
         self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
+        if world.first(lambda: run.is_outdated):
+            world.first(run.upgrade)
         if checkpoint:
             world.first(self._publish)  # in case the run was killed between its checkpoint and its model
 

@@ -11,6 +11,7 @@ import filelock
 import torch
 
 from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
+from permlm.formats.bases import KEPT_BASE, RUN_FILE, keep_earlier_model
 from permlm.formats.folder import MODEL_FILE
 from permlm.model.config import NetworkConfig
 from permlm.runtime.devices import training_precision
@@ -19,11 +20,12 @@ from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_u
 from permlm.training.checkpoints import saved_steps
 from permlm.training.world import World
 
-RUN_FILE = "run.json"
-FORMAT_VERSION = 2  # version 1 has the same layout, but its network lacks the later fields
+# Version 1's network lacks the later fields. Up to version 2, the folder held the corpus's tokens, and adapters that
+# were trained over its model had no copy of it.
+FORMAT_VERSION = 3
 _LOCK = ".lock"
 _FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model")
-_MADE_BEFORE_TRAINING = ("data", "valid", RUN_FILE, _LOCK)
+_MADE_BEFORE_TRAINING = ("data", "valid", KEPT_BASE, RUN_FILE, _LOCK)
 
 
 class Run:
@@ -75,6 +77,15 @@ class Run:
         """A run that has started keeps what its recipe chose then, even if this release would choose otherwise."""
         network = self.stored("network")
         return replace(config, clamp_len=network.get("clamp_len")) if isinstance(network, dict) else config
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._header()["format_version"] < FORMAT_VERSION
+
+    def upgrade(self) -> None:
+        """Call this before the model of an outdated run is replaced: some adapter may need it."""
+        keep_earlier_model(self.folder)
+        write_json(self.folder / RUN_FILE, self._header() | {"format_version": FORMAT_VERSION})
 
     def _header(self) -> dict[str, Any]:
         path = self.folder / RUN_FILE

@@ -35,7 +35,7 @@ from permlm.training.in_memory import NOTHING, InMemory
 from permlm.training.loop import describe_results, train
 from permlm.training.plan import Plan
 from permlm.training.run import Run, open_run
-from permlm.training.world import join_world, training_device
+from permlm.training.world import World, join_world, training_device
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
@@ -51,7 +51,8 @@ def finetune(
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
         seed_generators(options.seed or 0, device)
         precision = world.first(lambda: run.precision(options, device))
-        job, plan, fingerprints = _set_up(name, data, given, task_named(task_name), options, run, device, precision)
+        kind = task_named(task_name)
+        job, plan, fingerprints = _set_up(name, data, given, kind, options, run, world, device, precision)
         world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
         _conclude(train(job, plan, run, world), out)
     return load_model(str(out.resolve())).place(device, options.precision)
@@ -78,12 +79,13 @@ def _set_up(
     kind: type[Task],
     options: FinetuneOptions,
     run: Run,
+    world: World,
     device: torch.device,
     precision: str,
 ) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
     examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
     DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
-    start = open_start(given.model or name, options) if name else None
+    start = open_start(given.model or name, options, run, world) if name else None
     model = start.model if start else _untrained(examples, options, run)
     head = kind.new_head(examples, model, options)
     seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
