@@ -85,6 +85,15 @@ def test_a_quoted_field_may_run_over_lines(tmp_path, separator):
     assert pairs(examples) == rows and examples[1].place.endswith("line 4")
 
 
+@pytest.mark.parametrize("after_the_row", ["", "  "])
+def test_spaces_before_a_line_break_stay_in_a_quoted_field(tmp_path, after_the_row):
+    texts = ["one  \ntwo", 'say "no" \n  \nthen, "go"  \nhome', '" \nquote', "plain"]
+    rows = [HEADED[0][::-1], *((index % 2, text) for index, text in enumerate(texts))]
+    content = table(rows, quoting=csv.QUOTE_ALL).replace("\r\n", f"{after_the_row}\n")
+    (tmp_path / "a.csv").write_text(content)
+    assert [example.texts[0] for example in read(tmp_path / "a.csv")] == texts
+
+
 @pytest.mark.parametrize("closing", ['the end"', "no end"])
 def test_unbalanced_quotes_in_a_tsv_lose_no_row(tmp_path, closing):
     rows = [('"It starts here', "0"), *ROWS[4:], (closing, "1")]

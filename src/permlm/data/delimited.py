@@ -47,8 +47,14 @@ def parse(lines: Iterable[str], separator: str, quotes: bool, strict: bool = Fal
     if not quotes:
         yield from (Row(number, line.split(separator)) for number, line in enumerate(lines, 1))
         return
-    ended = (line.rstrip(" ") + "\n" for line in lines)
-    reader = csv.reader(ended, delimiter=separator, strict=strict, skipinitialspace=True)
+
+    def ended() -> Iterator[str]:
+        """Spaces after a row's last quote would be an error. Inside a quoted cell they are part of its text."""
+        for number, line in enumerate(lines, 1):
+            is_stray = line.endswith(" ") and not _ends_in_quotes('"' * (number > start) + line, separator)
+            yield (line.rstrip(" ") if is_stray else line) + "\n"
+
+    reader = csv.reader(ended(), delimiter=separator, strict=strict, skipinitialspace=True)
     while True:
         start, callers_limit = reader.line_num + 1, csv.field_size_limit(MAX_LINE_CHARS + 1)
         try:
@@ -60,6 +66,10 @@ def parse(lines: Iterable[str], separator: str, quotes: bool, strict: bool = Fal
         if cells is None:
             return
         yield Row(start, cells)
+
+
+def _ends_in_quotes(line: str, separator: str) -> bool:
+    return next(csv.reader([line + "\n"], delimiter=separator, skipinitialspace=True))[-1].endswith("\n")
 
 
 def find_separator(lines: list[str]) -> str | None:
