@@ -11,6 +11,7 @@ from helpers import close, from_hub, json_rows
 from seqeval.metrics import f1_score
 from seqeval.metrics.sequence_labeling import get_entities
 from test_finetune import task_with
+from test_layouts import ENGLISH, FRENCH, conllu
 from test_tables import pairs, read, spans
 from test_text import documents
 
@@ -71,6 +72,15 @@ def test_all_commands_find_the_same_texts(tmp_path, models, name, texts):
     assert [line for lines in documents(path) for line in lines] == texts
     lm.embed_file(path, tmp_path / "vectors.npy")
     close(np.load(tmp_path / "vectors.npy"), lm.embed(texts))
+
+
+def test_a_tagger_gives_each_word_of_conllu_a_span_in_the_text_that_it_returns(tmp_path, run):
+    (path := tmp_path / "a.conllu").write_text(conllu(ENGLISH) + conllu(FRENCH))
+    tagger = LanguageModel(task_with(permlm.load(run)._model, "tag", read(path, "tag")).model)
+    rows = list(tagger.predict_file(path))
+    found = [[row.fields["text"][span["start"] : span["end"]] for span in row.result["spans"]] for row in rows]
+    assert found == [["I", "do", "n't", "know", "."], ["Il", "parle", "de", "le", "chat", "."]]
+    assert rows[0].text == "I don't know."
 
 
 def test_score_keeps_a_tables_other_columns(run, cli):

@@ -152,6 +152,47 @@ def test_a_single_column_keeps_its_commas(tmp_path):
     assert documents(path) == [[text] for text in texts]
 
 
+def conllu(words, comments=""):
+    """Each word is `id:form`, with a `+` after it where no space follows."""
+    rows = [(*word.rstrip("+").split(":"), "SpaceAfter=No" if word[-1] == "+" else "_") for word in words.split()]
+    tags = "\t".join(["_", "{}", *"_____"])
+    lines = (f"{n}\t{form}\t{tags.format('X' if form.isalpha() else 'SYM')}\t{misc}\n" for n, form, misc in rows)
+    return comments + "".join(lines) + "\n"
+
+
+ENGLISH = "1:I 2-3:don't 2:do 3:n't 4:know+ 4.1:it 5:."
+FRENCH = "1:Il 2:parle 3-4:du 3:de 4:le 5:chat+ 6:."
+
+
+@pytest.mark.parametrize(
+    ("words", "comments", "text"),
+    [
+        (ENGLISH, "", "I don't know."),
+        (FRENCH, "", "Il parle du chat."),
+        ("1-2:Vámonos+ 1:Vamos 2:nos 3:!", "", "Vámonos!"),
+        ("1:我+ 2:用 3:Python 4:写+ 5:。", "", "我用 Python 写。"),
+        ("1:我 2:写", "", "我写"),
+        ("1:Yes 2:, 3:# 4:1", "# text = Yes, #1\n# text_en = No\n", "Yes, #1"),
+        ("1:Yes+ 2:!", "# text = An earlier draft\n", "Yes!"),
+    ],
+)
+def test_conllu_gives_its_sentences_as_they_were_written(tmp_path, words, comments, text):
+    (path := tmp_path / "a.conllu").write_text(conllu(words, comments) + conllu("1:So 2:on"), encoding="utf-8")
+    assert documents(path) == [[text], ["So on"]]
+
+
+@pytest.mark.parametrize("name", ["a.conllu", "a.cupt"])
+@pytest.mark.parametrize("columns", ["ID FORM UPOS MISC MY:NE", "FORM MY:NE MISC UPOS", "UPOS MISC ID MY:NE FORM"])
+def test_global_columns_names_the_columns(tmp_path, name, columns):
+    words = [("1", "#", "SYM", "SpaceAfter=No", "O"), ("2", "Ada", "PROPN", "_", "B-PER")]
+    rows = [dict(zip(["ID", "FORM", "UPOS", "MISC", "MY:NE"], word, strict=True)) for word in words]
+    body = "".join("\t".join(map(row.get, columns.split())) + "\n" for row in rows)
+    (path := tmp_path / name).write_text(f"# global.columns = {columns}\n# any remark\n{body}")
+    assert documents(path) == [["#Ada"]]
+    assert spans(read(path, "tag")[0]) == [("#", "SYM"), ("Ada", "PROPN")]
+    assert spans(read(path, "tag", label="MY:NE")[0]) == [("Ada", "PER")]
+
+
 def test_conllu_without_tags_gives_its_sentences(tmp_path):
     rows = "".join(f"{n}\t{word}" + "\t_" * 8 + "\n" for n, word in enumerate(["Ada", "left"], 1))
     (path := tmp_path / "a.txt").write_text(f"# sent_id = 1\n{rows}\n{rows}")

@@ -59,6 +59,17 @@ def are_texts(cells: Sequence[str]) -> bool:
     return 2 * n_wordy > len(cells) and len(set(cells)) > min(2, len(cells) - 1)
 
 
+def find_words(text: str, words: Sequence[str]) -> list[tuple[int, int]] | None:
+    """The start and end of each word in a text that is made of them and of spaces. None for any other text."""
+    spans, end = [], 0
+    for word in (word or " " for word in words):
+        start = text.find(word, end)
+        if start < 0 or text[end:start].strip():
+            return None
+        spans.append((start, end := start + len(word)))
+    return None if text[end:].strip() else spans
+
+
 def join_words(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
     """A sentence that came as words, and the start and end of each in it."""
     parts: list[str] = []

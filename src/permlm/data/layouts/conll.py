@@ -3,11 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, takewhile
 
 from permlm.console import Tally, excerpt
-from permlm.data.cells import join_words, plain_name
+from permlm.data.cells import find_words, join_words, plain_name
 from permlm.data.columns import TAG_COLUMNS
 from permlm.data.records import Layout, Record, Records, Request
 from permlm.data.sentences import WORD_COLUMNS
@@ -15,6 +14,8 @@ from permlm.data.textfile import TextFile
 from permlm.errors import DataError
 
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_DECLARATION = re.compile(r"# ?global\.columns ?=(.+)")
+_STATED_TEXT = re.compile(r"# ?text ?=(.*)")
 _COMMENT = re.compile(r"# ?[\w.]+ ?= |# (newdoc|newpar)\b")  # a lone "#" can be a word
 _CHUNK_TAG = re.compile(r"(?i:[BIMESLU][-_]\S+|\S+[-_][BIMES])")
 _ANY_TAG = re.compile(rf"{_CHUNK_TAG.pattern}|o|[A-Z$_-]+|[^\w\s]+")
@@ -22,14 +23,16 @@ _ANY_TAG = re.compile(rf"{_CHUNK_TAG.pattern}|o|[A-Z$_-]+|[^\w\s]+")
 
 class Conll(Layout):
     title = "CoNLL"
-    suffixes = (".conll", ".conllu")
+    suffixes = (".conll", ".conllu", ".conllup")
     precedence = 1
 
     @staticmethod
     def recognises(file: TextFile, request: Request) -> bool:
-        lines = list(_lines(file, file.start()))
-        rows = [cells for _, _, cells in lines if cells]
-        width, n_breaks = _usual_width(rows), sum(bool(b[2]) and not a[2] for a, b in pairwise(lines))
+        if _declared_columns(file):
+            return True
+        lines = [cells for _, _, cells in _lines(file, file.start()) if cells is not None]
+        rows = list(filter(None, lines))
+        width, n_breaks = _usual_width(rows), sum(bool(b) and not a for a, b in pairwise(lines))
         whole = [cells for cells in rows if len(cells) == width > 1 and " " not in cells[0]]
         if len(whole) < max(2, 0.9 * len(rows)):
             return False
@@ -46,14 +49,23 @@ class Conll(Layout):
         return Records(str(file), _sentences(file, request), has_columns=False)
 
 
-def _lines(file: TextFile, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
-    """Each line but for comments, with its number and its cells; none between sentences."""
+def _lines(file: TextFile, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Each line with its number and its cells: an empty list between sentences, and None for a comment."""
+    has_any_comment = file.suffix == ".conllu" or bool(_declared_columns(file))
     for number, line in enumerate(lines, 1):
         bare = line.strip(" \t")
         if not bare.strip() or bare.startswith("-DOCSTART-"):
             yield number, line, []
-        elif not (bare.startswith("#") and (_COMMENT.match(bare) or file.suffix == ".conllu")):
+        elif _COMMENT.match(bare) or (has_any_comment and bare.startswith("#") and not re.match(r"#\S*\t", bare)):
+            yield number, line, None
+        else:
             yield number, line, [cell.strip(" ") for cell in bare.split("\t")] if "\t" in bare else re.split(" +", bare)
+
+
+def _declared_columns(file: TextFile) -> list[str]:
+    """CoNLL-U Plus names its columns in a comment at the top."""
+    comments = takewhile(lambda line: line.startswith("#") or not line.strip(), file.start())
+    return next((list(map(plain_name, found[1].split())) for found in map(_DECLARATION.match, comments) if found), [])
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -71,37 +83,61 @@ def _is_header(cells: list[str]) -> bool:
 
 def _sentences(file: TextFile, request: Request) -> Iterator[Record]:
     rows = [cells for _, _, cells in _lines(file, file.start()) if cells]
-    width, header = _usual_width(rows), request.options.header
+    declared, header = _declared_columns(file), request.options.header
+    width = len(declared) or _usual_width(rows)
     names = rows[0] if rows and (_is_header(rows[0]) if header is None else header) else []
-    universal = any(map(_is_universal, rows[:2]))
-    columns = _UNIVERSAL if universal else list(map(plain_name, names))
+    universal = declared or (_UNIVERSAL if any(map(_is_universal, rows[:2])) else [])
+    columns = universal or list(map(plain_name, names))
     word_column, tag_column = _columns(file, request, columns, width) if rows else (0, 0)
-    words: list[list[str]] = []
-    places, skipped = list[str](), Tally("skipped (--no-header reads it as a word)", "header")
+    has_forms = universal[word_column : word_column + 1] == ["form"]  # the words as written, unlike their lemmas
+    skipped = Tally("skipped (--no-header reads it as a word)", "header")
 
-    def sentence() -> Record:
-        tokens = [cells[word_column] for cells in words]
-        fields: dict[str, Any] = {"text": join_words(tokens)[0], "tokens": tokens}
-        tags = {"tags": [cells[tag_column] for cells in words]} if width > 1 else {}
-        return Record(places[0], fields | tags, places)
+    def sentence(lines: dict[int, list[str]], stated: str) -> Iterator[Record]:
+        named = {number: dict(zip(universal, cells, strict=False)) for number, cells in lines.items()}
+        # Other ids are those of a multiword token, such as 1-2, and of an empty node, such as 2.1.
+        words = {number: cells for number, cells in lines.items() if named[number].get("id", "1").isdecimal()}
+        if not words:
+            return
+        tokens, places = [cells[word_column] for cells in words.values()], list(map(file.at, words))
+        text = _written(named.values(), stated) if has_forms else join_words(tokens)[0]
+        tags = {"tags": [cells[tag_column] for cells in words.values()]} if width > 1 else {}
+        yield Record(places[0], {"text": text, "tokens": tokens} | tags, places)
 
+    lines, stated = dict[int, list[str]](), ""
     for number, line, cells in _lines(file, file.lines()):
-        if len(cells) == width - 1 > 0 and line[0] in " \t":  # the word is a space
+        if cells and len(cells) == width - 1 and line[0] in " \t":  # the word is a space
             cells = [" ", *cells]
-        if cells and cells == names:
+        if cells is None:
+            stated = found[1] if (found := _STATED_TEXT.match(line)) else stated
+        elif not cells:
+            yield from sentence(lines, stated)
+            lines, stated = {}, ""
+        elif cells == names:
             skipped.add(f"line {number}, {excerpt(line)}")
-        elif cells and len(cells) != width:
+        elif len(cells) != width:
             problem = "its tag is missing" if len(cells) == 1 else f"the other rows have {width}"
+            problem = f"global.columns names {width}" if declared else problem
             raise DataError(f"{file.at(number)}: {excerpt(line.strip())} has {len(cells)} column(s); {problem}")
-        elif cells and (cells[0].isdecimal() or not universal):  # else a multiword token or an empty node
-            words.append(cells)
-            places.append(file.at(number))
-        elif words and not cells:
-            yield sentence()
-            words, places = [], []
-    if words:
-        yield sentence()
+        else:
+            lines[number] = cells
+    yield from sentence(lines, stated)
     file.notify(skipped)
+
+
+def _written(rows: Iterable[dict[str, str]], stated: str) -> str:
+    """A sentence of CoNLL-U as it was written. Its `stated` text gives the spaces if the words still agree with it."""
+    forms, is_attached, last_covered = [], [], -1
+    for row in rows:
+        if span := re.fullmatch(r"\d+-(\d{1,9})", number := row.get("id", "0")):
+            last_covered = int(span[1])
+        if span or (re.fullmatch(r"\d{1,9}", number) and int(number) > last_covered):
+            forms.append(row["form"])
+            is_attached.append("SpaceAfter=No" in row.get("misc", "").split("|"))
+    if find_words(stated, forms):
+        return stated.strip()
+    if not any(is_attached):
+        return join_words(forms)[0]
+    return "".join(form + " " * (not attached) for form, attached in zip(forms, is_attached, strict=True)).rstrip(" ")
 
 
 def _columns(file: TextFile, request: Request, names: list[str], width: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from permlm.console import report, say
-from permlm.data.cells import join_words, plain_name, spelled, structured
+from permlm.data.cells import find_words, join_words, plain_name, spelled, structured
 from permlm.data.columns import TAG_COLUMNS, choose_texts, named_column
 from permlm.data.labels import label_names
 from permlm.data.reader import Source, read_records
@@ -43,10 +43,13 @@ def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
         if text:
             yield TagExample(texts=(_text(record, text),), place=record.place, fields=record.fields)
             continue
-        joined, spans = join_words(_words(record, words or ""))
-        own = record.get("text")  # which may be spaced otherwise than its words
-        example = TagExample(texts=(joined,), words=spans, place=record.place, fields=record.fields)
-        yield example if own in (None, joined) else replace(example, texts=(_text(record, "text"),), words=None)
+        tokens, fields = _words(record, words or ""), record.fields
+        own = join_words(tokens)[0] if record.get("text") is None else _text(record, "text")
+        spans = find_words(own, tokens)
+        if spans is None and records.layout == "conll":  # each word of a contraction such as "du" gets a tag
+            own, spans = join_words(tokens)
+            fields = fields | {"text": own}
+        yield TagExample(texts=(own,), words=spans, place=record.place, fields=fields)
 
 
 def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
