@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import sys
+from urllib.parse import quote
 
 import pyarrow
 import pyarrow.parquet
@@ -93,6 +94,72 @@ def test_parquet_names_its_tags(tmp_path, kind):
     content = pyarrow.table({"tokens": [["Ada", "left"]], "ner_tags": [[1, 0]]}).replace_schema_metadata(metadata)
     pyarrow.parquet.write_table(content, tmp_path / "a.parquet")
     assert spans(read(tmp_path / "a.parquet", "tag")[0]) == [("Ada", "P")]
+
+
+def write_parts(folder, texts, metadata=None):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = pyarrow.table({"text": text}, pyarrow.schema({"text": pyarrow.string()}, metadata))
+        pyarrow.parquet.write_table(content, folder / name)
+
+
+def test_a_folder_of_parquet_parts_is_one_table_for_every_command(tmp_path, run, cli):
+    rows = [(f"The cat {n} drinks milk", label) for label in ("a/b", "c d") for n in range(12)]
+    parts = {f"label={quote(label, safe='')}/part.{n % 12}.parquet": [text] for n, (text, label) in enumerate(rows)}
+    write_parts(folder := tmp_path / "table.parquet", parts | {"empty.parquet": [], "_temporary/0.parquet": ["Stale"]})
+    for litter in ("_SUCCESS", "_metadata", ".part.0.parquet.crc", "README.md"):
+        (folder / litter).write_text("Not data")
+    assert pairs(read(folder)) == rows
+    assert [(row["text"], row["label"]) for row in json_rows(cli("score", run, folder, "--json")[1])] == rows
+    assert sorted(documents(folder)) == sorted([text] for text, _ in rows)
+    assert cli("finetune", run, folder, "--task", "classify", "--steps", 1, "--out", tmp_path / "clf")[0] == 0
+    assert [row.text for row in permlm.load(tmp_path / "clf").predict_file(folder)] == [text for text, _ in rows]
+    assert permlm.load(run).embed_file(folder, tmp_path / "vectors.npy") == len(rows)
+
+
+def test_parquet_parts_keep_the_names_of_their_labels(tmp_path):
+    def named(*names):
+        return {"huggingface": json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})}
+
+    write_parts(tmp_path, {"label=0/a.parquet": ["a b"], "label=1/a.parquet": ["c d"]}, named("bad", "good"))
+    assert pairs(read(tmp_path)) == [("a b", "bad"), ("c d", "good")]
+    write_parts(tmp_path, {"label=1/b.parquet": ["e f"]}, named("good", "bad"))
+    with pytest.raises(permlm.DataError, match=r"b\.parquet names its labels otherwise"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ("test-00000.parquet", "holds the splits test and train"),
+        ("_delta_log/0.checkpoint.parquet", "is a Delta table"),
+        ("more.csv", "a folder of only Parquet parts"),
+    ],
+)
+def test_a_folder_that_is_not_one_table_is_refused(tmp_path, other, message):
+    write_parts(tmp_path, {"train-00000.parquet": ["a b"], other: ["c d"]})
+    with pytest.raises(permlm.DataError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("names", ["a,a,a_2", "a_3,a,a", "a,A,a_2,a_2_2,a", "a,,a"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
+def test_no_column_is_lost_to_a_name_that_repeats(tmp_path, kind, names):
+    names = [*names.split(","), "text"]
+    values = [*(f"v{n}" for n in range(len(names) - 1)), "The cat drinks"]
+    content = pyarrow.table([[value] for value in values], names)
+    (tmp_path / "a.csv").write_text(table([names, values]))
+    pyarrow.parquet.write_table(content, tmp_path / "a.parquet")
+    source = pytest.importorskip("pandas").DataFrame([values], columns=names) if kind == "frame" else None
+    [record] = read_records(tmp_path / f"a.{kind}" if source is None else source, Request(ReadOptions()))
+    assert list(record.fields.values()) == values
+    assert all(record.fields[name] == values[names.index(name)] for name in names if name not in ("", "A"))
+
+
+def test_a_late_value_in_a_column_with_no_name_replaces_no_other(tmp_path):
+    (tmp_path / "a.csv").write_text("text,column 3,\n" + "a b,c,\n" * 1000 + "d e,f,late\n")
+    *_, last = read_records(tmp_path / "a.csv", Request(ReadOptions()))
+    assert list(last.fields.values()) == ["d e", "f", "late"]
 
 
 def test_columns_that_are_not_used_pass_through(tmp_path, run, cli):

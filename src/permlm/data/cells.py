@@ -37,6 +37,19 @@ def structured(value: Any) -> Any:
     return value
 
 
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name that repeats, in any letter case, gets its column's number, as often as it takes to make it new."""
+    taken, seen, found = {name.lower() for name in names}, set(), []
+    for number, name in enumerate(names, 1):
+        if name.lower() in seen:
+            while name.lower() in taken:
+                name += f"_{number}"
+            taken.add(name.lower())
+        seen.add(name.lower())
+        found.append(name)
+    return found
+
+
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 

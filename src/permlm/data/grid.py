@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from permlm.console import Tally, excerpt
-from permlm.data.cells import are_classes, are_numbers, are_texts, is_number, is_wordy, plain_name
+from permlm.data.cells import are_classes, are_numbers, are_texts, distinct, is_number, is_wordy, plain_name
 from permlm.data.columns import header_names
 from permlm.data.records import Record, Records, Request
 from permlm.data.textfile import TextFile, sample_of
@@ -45,7 +45,7 @@ def read_grid(file: TextFile, rows: Iterator[Row], request: Request, separator: 
     # A column with neither a name nor a value is only a trailing separator, or a spreadsheet's margin.
     used = sorted({i for cells in [names, *(row.cells for row in sample)] for i, x in enumerate(cells[:width]) if x})
     listed = ["".join(names[index : index + 1]) or str(number) for number, index in enumerate(used, 1)]
-    columns = dict(zip(used, _distinct(listed), strict=True))
+    columns = dict(zip(used, distinct(listed), strict=True))
 
     def records() -> Iterator[Record]:
         for line, cells in _body(file, chain(sample, rows), names, sample, unit):
@@ -55,17 +55,11 @@ def read_grid(file: TextFile, rows: Iterator[Row], request: Request, separator: 
                     f"{width}. A text that holds the separator {separator!r} must be in double quotes"
                 )
             fields = {name: cells[index] if index < len(cells) else "" for index, name in columns.items()}
-            fields |= {f"column {i + 1}": cell for i, cell in enumerate(cells) if cell and i not in columns}
+            if late := {f"column {i + 1}": cell for i, cell in enumerate(cells) if cell and i not in columns}:
+                fields = dict(zip(distinct([*fields, *late]), [*fields.values(), *late.values()], strict=True))
             yield Record(f"{file}, {unit} {line}", fields)
 
     return Records(str(file), records(), listed, header is not None, separator)
-
-
-def _distinct(names: list[str]) -> Iterator[str]:
-    seen: set[str] = set()
-    for number, name in enumerate(names, 1):
-        yield f"{name}_{number}" if name.lower() in seen else name
-        seen.add(name.lower())
 
 
 def _filled(file: TextFile, rows: Iterable[Row], unit: str) -> Iterator[Row]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from permlm import plugins
-from permlm.data.folders import files_in
+from permlm.data.cells import distinct
+from permlm.data.folders import files_in, parquet_parts
 from permlm.data.layouts.table import TABLE_SUFFIXES
 from permlm.data.nested import flattened
 from permlm.data.records import Layout, Record, Records, Request
@@ -29,10 +30,10 @@ def read_records(source: Source, request: Request) -> Records:
         source = TextFile(Path(os.path.expanduser(source)), request.options.encoding)
     if not isinstance(source, TextFile):
         records = _in_memory(source)
-    elif os.path.isdir(source.path):
+    elif (is_folder := os.path.isdir(source.path)) and not parquet_parts(source.path):
         return _in_folder(source.path, request)
     else:
-        name = request.options.layout or _layout_of(source, request)
+        name = "parquet" if is_folder else request.options.layout or _layout_of(source, request)
         records = replace(layouts()[name].read(source, request), layout=name)
     if not records.has_columns:
         return records
@@ -68,7 +69,9 @@ def _layout_of(file: TextFile, request: Request) -> str:
 
 def _in_folder(folder: Path, request: Request) -> Records:
     """RACE has a file for each passage, and BLiMP one for each paradigm."""
-    DataError.require(request.folders, f"{folder} is a folder, where a file is expected")
+    DataError.require(
+        request.folders, f"{folder} is a folder, where a file or a folder of only Parquet parts is expected"
+    )
     paths = files_in(folder, {".txt", ".json", ".jsonl"}, known_suffixes())
     return Records(str(folder), (record for path in paths for record in read_records(path, request)))
 
@@ -77,7 +80,10 @@ def _in_memory(rows: Any) -> Records:
     """Dicts, a DataFrame or a `datasets.Dataset`."""
 
     def records() -> Iterator[Record]:
-        for number, row in enumerate(rows.to_dict("records") if hasattr(rows, "iloc") else rows, 1):
+        dicts = rows
+        if hasattr(rows, "iloc"):
+            dicts = rows.set_axis(distinct(list(map(str, rows.columns))), axis="columns").to_dict("records")
+        for number, row in enumerate(dicts, 1):
             DataError.require(isinstance(row, Mapping), f"row {number} should be a dict, not {type(row).__name__}")
             fields = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
             yield Record(f"row {number}", {key: None if value != value else value for key, value in fields.items()})

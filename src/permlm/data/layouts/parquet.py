@@ -1,46 +1,79 @@
-"""Parquet, with the names that Hugging Face's `datasets` stores for numbered labels."""
+"""A Parquet file or a folder of parts, with the names that Hugging Face's `datasets` stores for numbered labels."""
 
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from permlm.data.cells import distinct
+from permlm.data.folders import PARQUET_SUFFIXES, parquet_parts
 from permlm.data.records import Layout, Record, Records, Request
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError, import_extra
 
 _BATCH_ROWS = 256
+_SPLIT = re.compile(r"(?:^|/)(train|validation|valid|dev|test)(?:[-_./])")
 
 
 class Parquet(Layout):
     title = "Parquet"
-    suffixes = (".parquet", ".pq")
+    suffixes = PARQUET_SUFFIXES
 
     @staticmethod
     def read(file: TextFile, request: Request) -> Records:
-        arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-        with _blaming(file, arrow):
-            opened = parquet.ParquetFile(file.path, pre_buffer=False, buffer_size=2**20)
-            return Records(str(file), _records(file, opened, arrow), label_names=_label_names(opened.schema_arrow))
+        parts = _parts(file.path) if os.path.isdir(file.path) else [file.path]
+        label_names = []
+        for part in parts:
+            with _opened(part) as opened:
+                label_names.append(_label_names(opened.schema_arrow))
+            DataError.require(label_names[-1] == label_names[0], f"{part} names its labels otherwise than {parts[0]}")
+        records = (record for part in parts for record in _records(part, _partition(part.relative_to(file.path))))
+        return Records(str(file), records, label_names=label_names[0])
+
+
+def _parts(folder: Path) -> list[Path]:
+    """In the order of their numbers, which Dask does not pad."""
+    names = {part: part.relative_to(folder).as_posix() for part in parquet_parts(folder)}
+    splits = sorted({found[1] for name in names.values() if (found := _SPLIT.search(name))})
+    DataError.require(
+        len(splits) < 2, f"{folder} holds the splits {' and '.join(splits)}; name one file, or a folder with one split"
+    )
+    return sorted(names, key=lambda part: re.sub(r"\d+", lambda number: number[0].zfill(20), names[part]))
+
+
+def _partition(part: Path) -> dict[str, Any]:
+    """A folder named key=value holds the rows with that value, which its parts then leave out."""
+    pairs = (map(unquote, name.split("=", 1)) for name in part.parent.parts if "=" in name)
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
 @contextmanager
-def _blaming(file: TextFile, arrow: Any) -> Iterator[None]:
+def _opened(path: Path) -> Iterator[Any]:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     try:
-        yield
+        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as opened:
+            yield opened
     except (OSError, ValueError, OverflowError, arrow.ArrowException) as error:
-        raise DataError(f"cannot read {file} as Parquet: {error}") from error
+        raise DataError(f"cannot read {path} as Parquet: {error}") from error
 
 
-def _records(file: TextFile, opened: Any, arrow: Any) -> Iterator[Record]:
+def _records(path: Path, partition: dict[str, Any]) -> Iterator[Record]:
+    import pyarrow as arrow
+
     number = 0
-    with opened, _blaming(file, arrow):
+    with _opened(path) as opened:
         for batch in opened.iter_batches(_BATCH_ROWS):
             # Python's own times have no nanoseconds.
             columns = [x.cast(arrow.string()) if arrow.types.is_temporal(x.type) else x for x in batch.columns]
+            names = distinct(batch.schema.names)
+            shared = {key: value for key, value in partition.items() if key not in names}
             for values in zip(*(column.to_pylist() for column in columns), strict=True):
                 number += 1
-                yield Record(f"{file}, row {number}", dict(zip(batch.schema.names, map(_plain, values), strict=True)))
+                yield Record(f"{path}, row {number}", dict(zip(names, map(_plain, values), strict=True)) | shared)
 
 
 def _plain(value: Any) -> Any:
