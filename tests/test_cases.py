@@ -58,6 +58,7 @@ def proteins():
         ("text-like-a-header.csv", (CASES / "text-like-a-header.csv").read_text().splitlines()),
         ("text-like-a-total.csv", ["Loved it a lot", "The plot was dull", "Total"]),
         ("no-header.csv", [line.split(",")[0] for line in (CASES / "no-header.csv").read_text().splitlines()]),
+        ("hidden.xlsx", ["The cat drinks milk.", "The dog eats."]),
         ("short-cp1252.txt", ["Größe"]),
         ("shift-jis.txt", (CASES / "shift-jis.txt").read_text(encoding="shift-jis").splitlines()),
         ("one-nul.txt", (CASES / "one-nul.txt").read_text().replace("\0", "").splitlines()),

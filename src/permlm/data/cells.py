@@ -10,6 +10,7 @@ from typing import Any
 from permlm.text.scripts import is_unspaced
 
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[1-9]\d{0,2}([.,'’ \xa0\u202f]\d{3})+([.,]\d+)?)")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|NAME\?)")
 
 
 def plain_name(name: str) -> str:

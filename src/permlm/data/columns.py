@@ -87,7 +87,7 @@ def choose_label(records: Records, name: str | None, texts: Sequence[str], numbe
         counts_rows = values in ([str(n + first) for n in range(len(values))] for first in (0, 1))
         return 2 * sum(map(is_number, values)) > len(values) and not counts_rows
 
-    candidates = [column for column in records.columns if column not in taken]
+    candidates = [column for column in records.columns if column not in (*taken, *records.hidden)]
     for names in _LABELS:
         named = [x for x in candidates if plain_name(x) in names and (names is _LABELS[0] or fits(x))]
         if len(named) > 1:
@@ -112,7 +112,7 @@ def choose_texts(
     elif names:
         columns = [named_column(records, name, option) for name in names]
     else:
-        excluded = set(without)
+        excluded = {*without, *records.hidden}
         columns = _guess_texts(records, [x for x in records.columns if x not in excluded], count, option)
     DataError.require(count in (None, len(columns)), f"this model takes {count} text column(s); give --text for each")
     return columns

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from permlm.data.records import Record, Records, Request
 from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
 
-_HEADER_SEARCH = 12  # rows
+HEADER_SEARCH = 12  # rows
 _NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?|[-?]")  # stands where one is missing
 _TOTALS = {"total", "totals", "grandtotal", "合计", "总计"}
 
@@ -27,8 +27,10 @@ def usual_width(rows: Iterable[Row]) -> int:
     return max(widths := Counter(len(row.cells) for row in rows), key=widths.__getitem__, default=0)
 
 
-def read_grid(file: TextFile, rows: Iterator[Row], request: Request, separator: str) -> Records:
-    """A sheet has no `separator`, and its rows end at their last value."""
+def read_grid(
+    file: TextFile, rows: Iterator[Row], request: Request, separator: str, hidden: Collection[int] = ()
+) -> Records:
+    """A sheet has no `separator`, its rows end at their last value, and it may have `hidden` columns, from 0."""
     unit = "line" if separator else "row"
     rows = _filled(file, rows, unit)
     sample = sample_of(rows, lambda row: sum(len(cell) + 20 for cell in row.cells))
@@ -59,7 +61,8 @@ def read_grid(file: TextFile, rows: Iterator[Row], request: Request, separator: 
                 fields = dict(zip(distinct([*fields, *late]), [*fields.values(), *late.values()], strict=True))
             yield Record(f"{file}, {unit} {line}", fields)
 
-    return Records(str(file), records(), listed, header is not None, separator)
+    unseen = [name for index, name in columns.items() if index in hidden]
+    return Records(str(file), records(), listed, header is not None, separator, hidden=unseen)
 
 
 def _filled(file: TextFile, rows: Iterable[Row], unit: str) -> Iterator[Row]:
@@ -119,7 +122,7 @@ def _first_whole_row(rows: list[Row]) -> int:
 def _header(file: TextFile, rows: list[Row], request: Request, unit: str) -> int | None:
     """The index of the header: a row near the top with a likely name, or a first row that is unlike the others."""
     n_filled = Counter(sum(map(bool, row.cells)) for row in rows).most_common(1)[0][0]
-    whole = [i for i, row in enumerate(rows[:_HEADER_SEARCH]) if sum(map(bool, row.cells)) >= min(2, n_filled)] or [0]
+    whole = [i for i, row in enumerate(rows[:HEADER_SEARCH]) if sum(map(bool, row.cells)) >= min(2, n_filled)] or [0]
     if request.options.header is False:
         return None
     likely = header_names(request)

@@ -41,6 +41,7 @@ class Records:
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the columns that number their labels
     layout: str = ""
     has_columns: bool = True  # False where the layout itself says which field is the "text"
+    hidden: Sequence[str] = ()  # the columns that a workbook does not show
 
     @cached_property
     def sample(self) -> list[Record]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from permlm.console import Tally, excerpt, say
+from permlm.data.cells import SPREADSHEET_ERROR
 from permlm.data.labels import labels_in, whole
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
@@ -31,6 +32,11 @@ def matched(
     respelled = Tally("Respelled", "label")
     for labels, place in zip(rows, places, strict=True):
         for label in labels:
+            if head is None and SPREADSHEET_ERROR.fullmatch(label):
+                raise DataError(
+                    f"{place}: the label {label} is a spreadsheet's error; mend it, or for classify give "
+                    f"--unlabelled '{label}'"
+                )
             if spellings[label] is None:
                 listed = listing(head.labels if head else list(names.values()))
                 problem = "was not seen in training" if head else "has no name"
