@@ -199,13 +199,28 @@ def test_a_far_empty_cell_costs_no_memory():
     assert peak < 50e6
 
 
+def test_a_stray_nul_gets_a_notice(capsys):
+    documents(CASES / "one-nul.txt")
+    assert capsys.readouterr().err.count("1 NUL character: line 21") == 1
+
+
 @pytest.mark.parametrize(
-    ("name", "notice"),
-    [("one-bad-byte.txt", "it is not UTF-8, so it is read as"), ("one-nul.txt", "1 NUL character: line 21")],
+    ("name", "message"),
+    [
+        ("one-bad-byte.txt", "line 103: byte 0x92 is not valid utf-8"),
+        ("one-stray-byte.txt", "line 31: byte 0x92 is not valid utf-8"),
+        ("formulas.xlsx", "cell C2 holds a formula whose result is not in the file"),
+    ],
 )
-def test_a_stray_byte_gets_a_notice(capsys, name, notice):
-    documents(CASES / name)
-    assert capsys.readouterr().err.count(notice) == 1
+def test_a_file_that_cannot_be_read_as_it_looks_is_refused(run, cli, name, message):
+    status, out, messages = cli("score", run, CASES / name)
+    assert status == 2 and not out and f"{name}, {message}" in messages
+
+
+def test_a_merged_context_comes_before_each_of_its_rows(models):
+    rows = models["lm"].score_file(CASES / "merged.xlsx", text="target")
+    expected = [models["lm"].score(word, context="The children went outside to").log_prob for word in ("play", "eat")]
+    close([row.result.log_prob for row in rows], expected)
 
 
 @pytest.mark.parametrize(

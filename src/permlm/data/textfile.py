@@ -3,7 +3,9 @@
 import codecs
 import gzip
 import io
+import shutil
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -11,17 +13,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-import chardet
-
 from permlm.console import Tally, say
+from permlm.data.encoding import encoding_of, is_utf8
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.text.checks import SURROGATE
 
 T = TypeVar("T")
 
 MAX_LINE_CHARS = 100_000_000
-_SAMPLE_BYTES = 2**16
-_LEAST_CONFIDENCE = 0.001  # a weaker guess is usually about damaged UTF-8, whose bad line is then named
+_BUFFER_BYTES = 2**16
 _SAMPLE_ITEMS, _SAMPLE_CHARS = 1000, 2_000_000
 
 
@@ -101,10 +101,16 @@ class TextFile:
 
     def _open(self, stack: ExitStack) -> io.TextIOWrapper:
         raw: Any = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
-        raw = io.BufferedReader(raw, _SAMPLE_BYTES)
+        raw = io.BufferedReader(raw, _BUFFER_BYTES)
         stack.callback(_let_go, raw)
         if raw.peek(2)[:2] == b"\x1f\x8b":
-            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _SAMPLE_BYTES)
+            raw = io.BufferedReader(gzip.GzipFile(fileobj=raw), _BUFFER_BYTES)
+        if self.is_pipe and not self.encoding:
+            if is_utf8(io.BytesIO(raw.peek())):
+                self.encoding = "utf-8"
+            else:  # only the whole can tell, and a pipe cannot be read twice
+                pipe, raw = raw, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                shutil.copyfileobj(pipe, raw)
         self.encoding = self.encoding or self._detect(raw)
         try:
             # Escaping bad bytes, where raising would do, lets `_checked` name their line.
@@ -115,21 +121,12 @@ class TextFile:
         return stream
 
     def _detect(self, raw: io.BufferedReader) -> str:
-        sample = raw.peek(_SAMPLE_BYTES)
-        if b"\0" not in sample:  # ASCII tells nothing, so the sample is the first lines that have more
-            if not self.is_pipe:
-                while (sample := raw.read(_SAMPLE_BYTES) + raw.readline(_SAMPLE_BYTES)) and sample.isascii():
-                    pass
-                raw.seek(0)
-            sample = b"".join(line for line in sample.splitlines(keepends=True) if not line.isascii())
-        guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, no_match_encoding=None)
-        found = guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None
-        if found is None and b"\0" in sample:
-            line = 1 + sample.partition(b"\0")[0].count(b"\n")
-            raise DataError(
-                f"{self.at(line)} has a NUL byte, and this looks like a binary file; if not, give --encoding"
-            )
-        if found is None or codecs.lookup(found).name in ("ascii", "utf-8", "utf-8-sig"):
+        found = encoding_of(raw)
+        raw.seek(0)
+        if found is None:
+            place = next((self.at(number) for number, line in enumerate(raw, 1) if b"\0" in line), self)
+            raise DataError(f"{place}: this looks like a binary file; if it is text, give its --encoding")
+        if codecs.lookup(found).name in ("ascii", "utf-8", "utf-8-sig"):
             return "utf-8"
         self.notify(f"it is not UTF-8, so it is read as {found} (--encoding overrides)")
         return found
