@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--problems", type=Path, help="an .npz with windows in `tokens` and their targets in `order`")
     args = parser.parse_args()
     lm, text = permlm.load(args.run), args.text.read_text(encoding="utf-8")
-    counts = TokenStore.open(args.run / "data").counts + 1.0
+    counts = TokenStore.open(Path(f"{args.run.resolve()}.tokens", "data")).counts + 1.0
     unigram = -np.log(counts / counts.sum())
 
     def show(name, losses, ids):

@@ -8,6 +8,8 @@ import json
 import tarfile
 from pathlib import Path
 
+import pytest
+
 import permlm
 from permlm.studies.compare.study import compare
 
@@ -46,3 +48,13 @@ def unpack(stored, only=None):
     with tarfile.open(folder / "runs.tar.xz") as archive:
         archive.extractall(members=only and [archive.getmember(name) for name in only], filter="data")
     return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A working folder with the program's inputs. Pictures and reports, which are slow, are left out."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("permlm.studies.compare.evaluation._TARGETS", 12)
+    monkeypatch.setattr("permlm.studies.compare.study.write_report", lambda *_: None)
+    monkeypatch.setattr("permlm.training.metrics_log.MetricsLog.draw", lambda *_: None)
+    unpack("run-v2", only=("text.txt", "valid.txt", "labels.csv"))

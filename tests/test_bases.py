@@ -12,16 +12,8 @@ from stored_runs import LORA, TEXT, answers, finetune, pretrain, study
 import permlm
 from permlm.training import adapters, loop
 
-STORED = Path(__file__).parent / "stored"
-
-
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("permlm.studies.compare.evaluation._TARGETS", 12)
-    monkeypatch.setattr("permlm.studies.compare.study.write_report", lambda *_: None)
-    monkeypatch.setattr("permlm.training.metrics_log.MetricsLog.draw", lambda *_: None)
-    stored_runs.unpack("run-v2", only=("text.txt", "valid.txt", "labels.csv"))
+pytestmark = pytest.mark.usefixtures("workspace")
+workspace = stored_runs.workspace
 
 
 def train_the_bases_further(steps):
@@ -33,7 +25,7 @@ def train_the_bases_further(steps):
     return [not same_weights(permlm.load(name), lm) for name, lm in zip(bases, before, strict=True)]
 
 
-@pytest.mark.parametrize("stored", ["run-v2"])
+@pytest.mark.parametrize("stored", ["run-v2", "run-v3"])
 def test_stored_adapters_outlive_the_extension_of_a_run_a_fine_tuning_run_and_a_comparison(stored):
     expected = stored_runs.unpack(stored)
     # The base of "over-study" is named by its whole path, which was another where the example was written.

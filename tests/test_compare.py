@@ -94,7 +94,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_figures_and_reports_them(
     assert status == 2 and "--lr was" in messages
     corpus.write_text(prose(61), encoding="utf-8")
     status, _, messages = cli(*arguments, tmp_path / "whole")
-    assert status == 2 and "other text" in messages and (tmp_path / "whole" / "data" / "store.json").exists()
+    assert status == 2 and "other text" in messages and (tmp_path / "whole.tokens" / "data" / "store.json").exists()
 
 
 def test_ablations_and_a_task_get_as_many_tokens_as_the_first_run(tmp_path, corpus, cli):
@@ -136,4 +136,4 @@ def test_an_ablation_changes_its_one_part_of_either_recipe(recipe, ablation, fie
 )
 def test_mistakes_are_refused_before_any_training_and_leave_nothing(tmp_path, corpus, cli, flags, message):
     status, _, messages = cli("compare", corpus, "--out", tmp_path / "study", *flags)
-    assert status == 2 and message in messages and not (tmp_path / "study").exists()
+    assert status == 2 and message in messages and not list(tmp_path.iterdir())

@@ -45,6 +45,17 @@ def test_every_objective_scheme_and_recipe_trains_and_saves_what_it_returns(
     close(loaded.score("The cat drinks milk.").log_prob, lm.score("The cat drinks milk.").log_prob, 1e-4)
 
 
+@pytest.mark.parametrize("shape", [{}, {"layers": 1, "width": 256}, {"positions": "absolute"}, {"recipe": "paper"}])
+def test_a_new_clm_starts_near_the_loss_of_the_other_objectives(tmp_path, shape):
+    corpus = Path(__file__).parent.parent / "LICENSE"  # real prose, in which few tokens follow themselves
+    losses = {}
+    for objective in ("plm", "mlm", "clm"):
+        options = {"steps": 1, "batch_size": 2, "vocab_size": 300, "lr": 1e-9} | shape
+        permlm.pretrain(corpus, tmp_path / objective, objective=objective, **options)
+        losses[objective] = json_rows((tmp_path / objective / "metrics.jsonl").read_text())[-1]["valid_loss"]
+    assert losses["clm"] < max(losses["plm"], losses["mlm"]) + 2, losses
+
+
 def test_each_part_of_the_paper_recipe_can_be_switched_off(tmp_path, corpus, cli):
     parts = ["--no-spans", "--no-two-segments", "--no-reversed-rows", "--mem-len", 0, "--reuse-len", 0]
     assert cli("pretrain", corpus, "--out", tmp_path / "run", "--recipe", "paper", *FLAGS, *parts)[0] == 0
@@ -69,7 +80,7 @@ def test_a_prepared_store_gives_the_run_that_its_text_gives(tmp_path, corpus):
     assert same_weights(
         permlm.pretrain(store, tmp_path / "a", **options), permlm.pretrain(corpus, tmp_path / "b", **QUICK)
     )
-    assert not (tmp_path / "a" / "data").exists()
+    assert not (tmp_path / "a.tokens").exists()
 
 
 def test_flags_override_the_toml_file(tmp_path, corpus, cli):
@@ -114,7 +125,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing_behind(tmp_path, monkeypa
     (tmp_path / "typo.toml").write_text("stesp = 3")
     status, out, messages = cli("pretrain", "text.txt", "--out", "run", *flags)
     assert (status, out) == (2, "") and message in messages.splitlines()[-1]
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.glob("*run*"))
 
 
 @pytest.mark.parametrize("command", ["pretrain", "prepare"])

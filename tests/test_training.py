@@ -141,7 +141,7 @@ def test_an_interrupted_preparation_leaves_no_store_and_starts_again(tmp_path, w
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(store, "write_json", interrupt)
         permlm.pretrain(corpus, tmp_path / "run", **OPTIONS)
-    assert not (tmp_path / "run" / "data").exists()
+    assert not (tmp_path / "run.tokens" / "data").exists()
     assert same_weights(permlm.pretrain(corpus, tmp_path / "run", **OPTIONS), permlm.load(whole))
 
 
@@ -210,7 +210,7 @@ def test_a_stopped_run_resumes_bit_for_bit_on_two_threads_under_every_kernel(tmp
 
 def test_a_checkpoint_of_a_later_release_is_refused_and_not_set_aside(copy, whole, corpus):
     path = copy / "checkpoints" / "step-00000006" / "state.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
     with pytest.raises(permlm.NewerFormatError):
         permlm.pretrain(corpus, copy, **OPTIONS)
     assert checkpoints(copy) == checkpoints(whole)

@@ -195,7 +195,9 @@ def _ask_about(model: str, name: str, revision: str | None) -> Exception | None:
 
 def _status(error: BaseException | None) -> int | None:
     """The HTTP status of an error, or of its cause."""
-    return error and (getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__))
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
 def _says_no_such_file(error: Exception) -> bool:

@@ -19,9 +19,7 @@ _ITERATIONS = 3
 
 def token_vectors(stream: Stream, vocab_size: int, width: int) -> Tensor:
     """[V, D], centred and of about unit length. `torch.manual_seed` governs their orientation."""
-    length = min(len(stream), _MOST_TOKENS) // _BLOCKS + 1
-    tokens = np.concatenate([stream.read(block * len(stream) // _BLOCKS, length) for block in range(_BLOCKS)])
-    rows, columns, values = _mutual_information(tokens, vocab_size)
+    rows, columns, values = _mutual_information(stream.sample(_MOST_TOKENS, _BLOCKS), vocab_size)
     matrix = _Sparse(rows, columns, values, vocab_size)
     transposed = _Sparse(columns, rows, values, 2 * len(_DISTANCES) * vocab_size)
 

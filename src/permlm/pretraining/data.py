@@ -1,14 +1,17 @@
 """A run's text: its token stores, split into what is trained on and what is held out."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.errors import DataError, SettingsError
-from permlm.pretraining.prepare import origin_of, store_for
+from permlm.pretraining.prepare import origin_of
 from permlm.pretraining.recipes import Recipe
+from permlm.pretraining.run_tokens import RunTokens
 from permlm.pretraining.stream import Stream, hold_out
 from permlm.settings import PretrainOptions
 from permlm.text.store import TokenStore
@@ -48,9 +51,10 @@ class Data:
 
 @dataclass(frozen=True)
 class DataMaker:
-    """One process makes the stores in the run's folder, and binds the run to them."""
+    """One process makes the stores, and binds the run to them."""
 
     run: Run
+    tokens: RunTokens
     options: PretrainOptions
     world: World
     vocab_size: int  # of a tokenizer that has to be learned
@@ -62,7 +66,7 @@ class DataMaker:
             len(store.tokens) >= needed,
             f"too little text: {len(store.tokens):,} tokens, where --seq-len {recipe.seq_len} needs {needed:,} or more",
         )
-        self._bind({"token store": store.fingerprint})
+        self.world.first(lambda: self._bind_tokens(store))
         if valid is not None:
             return Data.of(store, self._store(valid, "valid", "held-out data", store.tokenizer))
         self._bind({"held-out data": None})
@@ -71,7 +75,15 @@ class DataMaker:
     def _bind(self, fingerprints: dict[str, Any]) -> None:
         self.world.first(lambda: self.run.bind(fingerprints))
 
-    def _store(self, source: TextSource, folder: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
+    def _bind_tokens(self, store: TokenStore) -> None:
+        """The text is the same by now. A later release may read it otherwise, which must not strand the run."""
+        own = self.run.own_tokenizer()
+        if own is None or own.fingerprint() != store.tokenizer.fingerprint():
+            self.run.bind({"token store": store.fingerprint})
+        elif self.run.stored("token store") != store.fingerprint:
+            say("This release of permlm reads the corpus into other tokens, so the run goes on with other batches")
+
+    def _store(self, source: TextSource, name: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
         options = self.options
 
         def identity(vocabulary: str, text: str) -> dict[str, Any]:
@@ -90,10 +102,11 @@ class DataMaker:
             self._bind(identity(own, source.fingerprint))
             return source
 
-        def write() -> None:
+        def make() -> tuple[Path, str, Tokenizer]:
             origin = origin_of(source, options, tokenizer)
             self.run.bind(identity(origin.vocabulary, origin.text))
-            store_for(source, self.run.folder / folder, str(origin), options, tokenizer, self.vocab_size)
+            store = self.tokens.store(name, source, origin, tokenizer or self.run.own_tokenizer(), self.vocab_size)
+            return store.folder, store.fingerprint, store.tokenizer
 
-        self.world.first(write)
-        return TokenStore.open(self.run.folder / folder)
+        folder, fingerprint, used = self.world.first(make)
+        return self.tokens.same_as(folder, fingerprint, source, used)

@@ -21,6 +21,7 @@ class PretrainingJob(Job):
         super().__init__(model)
         self.windows, self.held_out, self.unigram = windows, held_out, unigram
         self.mem_len, self.has_fixed_shapes = windows.recipe.mem_len, windows.has_fixed_shapes
+        self.memory_key = windows.stream.digest() if self.mem_len else b""
         self.probe: Probe | None = None
         self.label_noise = 0.0
 

@@ -10,7 +10,7 @@ from permlm.data.reader import Source
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.formats.loading import load_tokenizer
 from permlm.settings import CorpusOptions, PrepareOptions
-from permlm.storage import claimed, discard, require_unused
+from permlm.storage import claimed, require_unused
 from permlm.text.store import TokenStore, is_store
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE, learn_tokenizer
@@ -42,14 +42,10 @@ def origin_of(corpus: Corpus, options: PrepareOptions, tokenizer: Tokenizer | No
     return Origin(corpus.fingerprint(), vocabulary)
 
 
-def store_for(
+def write_store(
     corpus: Corpus, folder: Path, source: str, options: PrepareOptions, tokenizer: Tokenizer | None, vocab_size: int
-) -> None:
-    """Leave the corpus's store in `folder`. Without a tokenizer, one of at most `vocab_size` pieces is learned."""
-    if is_store(folder):
-        if TokenStore.open(folder).source == source:
-            return
-        discard(folder)
+) -> TokenStore:
+    """Without a tokenizer, one of at most `vocab_size` pieces is learned."""
     if tokenizer is None:
         _require_text(corpus)
         say(f"Learning a tokenizer from {corpus.name}")
@@ -58,6 +54,7 @@ def store_for(
     n_tokens = len(store.tokens)
     documents = f"{len(store.document_ends):,} document(s)"
     say(f"{corpus.name}: {n_tokens:,} tokens in {documents}, with a vocabulary of {tokenizer.vocab_size:,}")
+    return store
 
 
 def _require_text(corpus: Corpus) -> None:
@@ -77,20 +74,15 @@ def prepare(sources: Sequence[Source], out: Path, options: PrepareOptions) -> To
     if not is_store(out):
         require_unused(out)
     with claimed(out):
-        return prepare_once(corpus, out, options)
-
-
-def prepare_once(corpus: Corpus, out: Path, options: PrepareOptions, tokenizer: Tokenizer | None = None) -> TokenStore:
-    """As `store_for`, but a store of anything else is refused and not replaced."""
-    tokenizer = tokenizer or (load_tokenizer(options.tokenizer) if options.tokenizer else None)
-    if not is_store(out):
-        require_unused(out)
-    source = str(origin_of(corpus, options, tokenizer))
-    if is_store(out):
-        same = TokenStore.open(out).source == source
+        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        source = str(origin_of(corpus, options, tokenizer))
+        if not is_store(out):
+            require_unused(out)
+            return write_store(corpus, out, source, options, tokenizer, DEFAULT_VOCAB_SIZE)
+        store = TokenStore.open(out)
         StorageError.require(
-            same, f"{out} already holds a store of other text or settings; choose another --out, or remove it"
+            store.source == source,
+            f"{out} already holds a store of other text or settings; choose another --out, or remove it",
         )
         say(f"{out} is prepared already")
-    store_for(corpus, out, source, options, tokenizer, DEFAULT_VOCAB_SIZE)
-    return TokenStore.open(out)
+        return store

@@ -22,6 +22,7 @@ from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.job import PretrainingJob, Probe
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.recipes import Recipe, choose_recipe, is_converted, new_network, training_defaults
+from permlm.pretraining.run_tokens import RunTokens
 from permlm.pretraining.small_corpus import SmallCorpus
 from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
 from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
@@ -61,8 +62,8 @@ def pretrain(
         held_out = options.valid if given.valid is None else [given.valid]
         valid = open_source(held_out, options) if held_out else None
         corpus = open_source(sources, options, without=valid)
-        with open_run(out, "pretrain", world) as run:
-            job, plan = _set_up(corpus, valid, given.model, run, options, world, device)
+        with open_run(out, "pretrain", world) as run, RunTokens(run, options) as tokens:
+            job, plan = _set_up(corpus, valid, given.model, run, tokens, options, world, device)
             job.probe = probe
             _conclude(train(job, plan, run, world), out, keeps_best=job.best_by is not None)
     is_final = not options.lora and job.best_by is None
@@ -74,6 +75,7 @@ def _set_up(
     valid: TextSource | None,
     loaded: Model | None,
     run: Run,
+    tokens: RunTokens,
     options: PretrainOptions,
     world: World,
     device: torch.device,
@@ -93,7 +95,8 @@ def _set_up(
     world.first(lambda: run.bind({name: value for name, value in settings.items() if name != "dropout"}))
 
     tokenizer = earlier.tokenizer if earlier else load_tokenizer(options.tokenizer) if options.tokenizer else None
-    maker = DataMaker(run, options, world, vocab_size=32_000 if config.width > 256 else DEFAULT_VOCAB_SIZE)
+    tokenizer = tokenizer and run.kept_tokenizer(tokenizer)
+    maker = DataMaker(run, tokens, options, world, vocab_size=32_000 if config.width > 256 else DEFAULT_VOCAB_SIZE)
     data = maker.make(corpus, valid, tokenizer, recipe)
 
     is_small = run.stored("small corpus") if run.started else SmallCorpus.applies(options, len(data.training))
@@ -106,8 +109,9 @@ def _set_up(
     world.first(lambda: run.bind({"dropout": config.dropout, "small corpus": is_small, "network": asdict(config)}))
     unigram = data.unigram(config.vocab_size)
     model = earlier or new_model(config, data.tokenizer)
+    model.tokenizer = data.tokenizer
     if not earlier and options.recipe != "paper" and not run.started:
-        warm_start(model.network, data, small.vector_length if small else None)
+        warm_start(model.network, data, objective_named(recipe.objective), small.vector_length if small else None)
     if options.lora:
         adapt(model, start, options.lora)
     # Only an accelerator outruns the drawing of one row at a time. A run keeps its way, so that its batches stay.

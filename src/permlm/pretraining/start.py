@@ -16,7 +16,7 @@ from permlm.model.attention import Attention
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.initialisation import initialise
 from permlm.model.network import Network
-from permlm.model.objectives import objective_named
+from permlm.model.objectives import Objective, objective_named
 from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
 from permlm.pretraining.cooccurrence import token_vectors
@@ -36,7 +36,7 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
 
 
 @torch.no_grad()
-def warm_start(network: Network, data: Data, vector_length: float | None = None) -> None:
+def warm_start(network: Network, data: Data, objective: Objective, vector_length: float | None = None) -> None:
     """Start a new network with what it would otherwise be slow to learn."""
     config, embeddings, vector_length = network.config, network.embeddings, vector_length or _VECTOR_LENGTH
     assert network.head is not None and network.head.bias is not None
@@ -45,6 +45,11 @@ def warm_start(network: Network, data: Data, vector_length: float | None = None)
     if embeddings.positions is not None:  # near positions start alike, and as loud as the tokens
         waves_TD = sinusoids(config.max_positions, config.width, network.device)[: config.max_positions]
         embeddings.positions.weight.copy_(vector_length * F.normalize(waves_TD))
+    if objective.shift and not config.head_transform:
+        # The state that predicts is then the previous token's, and is at first little more than that token's embedding.
+        # The output matrix is the same embedding, so the network would be sure that each token repeats. With every
+        # other feature negated, the state is no nearer to its own token than to any other.
+        network.layers[-1].output_norm.weight[1::2] *= -1
     look_at_neighbours(network)
 
 

@@ -1,5 +1,7 @@
 """Parts of a token store, read as one ring of tokens; and the choice of the documents that are held out."""
 
+import hashlib
+
 import numpy as np
 
 from permlm.console import say
@@ -21,6 +23,15 @@ class Stream:
 
     def read(self, start: int, length: int, direction: int = 1) -> np.ndarray:
         return self.at(start + direction * np.arange(length))
+
+    def sample(self, n_tokens: int, n_blocks: int) -> np.ndarray:
+        """About so many tokens, in blocks at even distances; of a shorter stream, all."""
+        length = min(len(self), n_tokens) // n_blocks + 1
+        return np.concatenate([self.read(block * len(self) // n_blocks, length) for block in range(n_blocks)])
+
+    def digest(self) -> bytes:
+        """A hash that only someone with the text can compute. It reads a sample, since a corpus can be huge."""
+        return hashlib.sha256(self.sample(1_000_000, 256).astype("<i8").tobytes()).digest()
 
     def at(self, index: np.ndarray) -> np.ndarray:
         index = index % len(self)

@@ -1,4 +1,8 @@
-"""Checkpoints: `checkpoints/step-N/`, with every tensor in state.safetensors and the counters in state.json."""
+"""Checkpoints: `checkpoints/step-N/`, with every tensor in state.safetensors and the counters in state.json.
+
+The memory's states can be decoded to the last tokens that each row read. People share a run's folder, so the states are
+stored encrypted, with a key that only the corpus gives.
+"""
 
 import hashlib
 import json
@@ -6,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from permlm.console import say
@@ -13,8 +19,10 @@ from permlm.errors import FormatError, NewerFormatError, StorageError
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.storage import PARTIAL, digest, discard, fields_of, read_versioned, remove, staged, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has the memory unencrypted
 N_KEPT = 2  # the older one serves if the newer one turns out damaged
+MEMORY = "memory/states"
+_ENCRYPTED = "memory/encrypted/"  # followed by a hash of the key
 
 
 @dataclass
@@ -38,8 +46,10 @@ def saved_steps(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor]) -> None:
-    folder = run / "checkpoints" / f"step-{counters.step:08d}"
+def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor], key: bytes) -> None:
+    folder, tensors = run / "checkpoints" / f"step-{counters.step:08d}", dict(tensors)
+    if MEMORY in tensors:
+        tensors[_encrypted_name(key)] = _xor(tensors.pop(MEMORY).float().view(torch.int32), key, counters.step)
     for leftover in folder.parent.glob(f".*{PARTIAL}"):
         remove(leftover)
     with staged(folder) as draft:
@@ -48,6 +58,17 @@ def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor]) 
         write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **state, "sha256": _checksum(state)})
     for old in saved_steps(run)[N_KEPT:]:
         discard(old)
+
+
+def encrypt_memory(newest: Path, key: bytes) -> None:
+    """Write a checkpoint of version 1 again, and remove the others. At every moment one can be resumed from."""
+    counters, tensors = read_checkpoint(newest, key)
+    if MEMORY in tensors:
+        for other in {*newest.parent.glob("step-*"), *newest.parent.glob("damaged-*")} - {newest}:
+            discard(other)
+        aside = newest.rename(newest.with_name(newest.name.replace("step-", "step-0")))  # the same step still
+        write_checkpoint(newest.parent.parent, counters, tensors, key)
+        discard(aside)
 
 
 def newest_sound_checkpoint(run: Path) -> Path | None:
@@ -76,10 +97,27 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
     return None
 
 
-def read_checkpoint(folder: Path) -> tuple[Counters, dict[str, Tensor]]:
+def read_checkpoint(folder: Path, key: bytes) -> tuple[Counters, dict[str, Tensor]]:
+    """The memory is left out if it was written with another key."""
     with fields_of(folder / "state.json"):
         counters = Counters(**_read_state(folder)["counters"])
-    return counters, read_tensors(folder / "state.safetensors")
+    tensors = read_tensors(folder / "state.safetensors")
+    if _encrypted_name(key) in tensors:
+        tensors[MEMORY] = _xor(tensors.pop(_encrypted_name(key)), key, counters.step).view(torch.float32)
+    return counters, tensors
+
+
+def _encrypted_name(key: bytes) -> str:
+    return _ENCRYPTED + hashlib.sha256(key).hexdigest()[:8]
+
+
+def _xor(bits_LBMD: Tensor, key: bytes, step: int) -> Tensor:
+    """A stream cipher, and so its own inverse. Each step, layer and row has its own stream."""
+    result_LBMD = bits_LBMD.contiguous().clone()
+    for index, bits_MD in enumerate(result_LBMD.flatten(0, 1).numpy()):
+        stream = hashlib.shake_128(key + f"{step}/{index}".encode()).digest(bits_MD.nbytes)
+        bits_MD ^= np.frombuffer(stream, "<i4").reshape(bits_MD.shape)
+    return result_LBMD
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

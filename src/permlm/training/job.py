@@ -31,6 +31,7 @@ class Job(nn.Module, ABC):
     """A module, so that DistributedDataParallel can wrap the whole way from a batch to its loss."""
 
     mem_len = 0
+    memory_key = b""  # encrypts the memory in checkpoints. It must not follow from anything in the run's folder
     has_fixed_shapes = False  # in all its batches, so that a step can be replayed
     best_by: str | None = None  # keep the model with the best such held-out result; None keeps the latest
 

@@ -15,7 +15,13 @@ from permlm.errors import TrainingError
 from permlm.formats.folder import write_model
 from permlm.kernels.wrappers import wrapped_layers
 from permlm.runtime.devices import explaining_out_of_memory
-from permlm.training.checkpoints import Counters, newest_sound_checkpoint, read_checkpoint, write_checkpoint
+from permlm.training.checkpoints import (
+    Counters,
+    encrypt_memory,
+    newest_sound_checkpoint,
+    read_checkpoint,
+    write_checkpoint,
+)
 from permlm.training.job import Job
 from permlm.training.metrics_log import MetricsLog
 from permlm.training.plan import Plan
@@ -64,11 +70,13 @@ class _Loop:
         self.job, self.plan, self.folder, self.world = job, plan, folder, world
         self.updater, self.counters = Updater(job, plan, world), Counters()
         if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
-            self.counters, tensors = read_checkpoint(checkpoint)
+            self.counters, tensors = read_checkpoint(checkpoint, job.memory_key)
             self.updater.restore(tensors)
         self.metrics_log = MetricsLog(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
         self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
         if world.first(lambda: run.is_outdated):
+            if checkpoint and job.mem_len:
+                world.first(lambda: encrypt_memory(checkpoint, job.memory_key))
             world.first(run.upgrade)
         if checkpoint:
             world.first(self._publish)  # in case the run was killed between its checkpoint and its model
@@ -147,7 +155,7 @@ class _Loop:
 
         def write() -> float:
             started = time.perf_counter()
-            write_checkpoint(self.folder, self.counters, tensors)
+            write_checkpoint(self.folder, self.counters, tensors, self.job.memory_key)
             seconds = time.perf_counter() - started
             self._publish()
             return seconds

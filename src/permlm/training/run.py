@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import torch
 
+from permlm.console import say
 from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.bases import KEPT_BASE, RUN_FILE, keep_earlier_model
 from permlm.formats.folder import MODEL_FILE
@@ -17,6 +18,8 @@ from permlm.model.config import NetworkConfig
 from permlm.runtime.devices import training_precision
 from permlm.settings import TrainingOptions, flag
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
+from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
+from permlm.text.vocabulary import read_tokenizer
 from permlm.training.checkpoints import saved_steps
 from permlm.training.world import World
 
@@ -25,7 +28,7 @@ from permlm.training.world import World
 FORMAT_VERSION = 3
 _LOCK = ".lock"
 _FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model")
-_MADE_BEFORE_TRAINING = ("data", "valid", KEPT_BASE, RUN_FILE, _LOCK)
+_MADE_BEFORE_TRAINING = (KEPT_BASE, RUN_FILE, _LOCK)
 
 
 class Run:
@@ -78,6 +81,18 @@ class Run:
         network = self.stored("network")
         return replace(config, clamp_len=network.get("clamp_len")) if isinstance(network, dict) else config
 
+    def own_tokenizer(self) -> Tokenizer | None:
+        """That of the model which the run has saved."""
+        return read_tokenizer(self.folder) if self.started and (self.folder / SETTINGS_FILE).is_file() else None
+
+    def kept_tokenizer(self, given: Tokenizer) -> Tokenizer:
+        """A run keeps its own tokenizer where `given` has the same tokens but has come to read text differently."""
+        own = self.own_tokenizer()
+        if own is None or own.fingerprint() == given.fingerprint() or _pieces(own) != _pieces(given):
+            return given
+        say(f"The tokenizer has changed since {self.folder} started, so the run keeps the one that it stored")
+        return own
+
     @property
     def is_outdated(self) -> bool:
         return self._header()["format_version"] < FORMAT_VERSION
@@ -121,6 +136,10 @@ class Run:
             f"{folder} has a model but no checkpoint to resume from; use it as the MODEL of a run with a new --out",
         )
         return is_new
+
+
+def _pieces(tokenizer: Tokenizer) -> list[str]:
+    return [tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from permlm.kernels.cuda import graphs
 from permlm.model.memory import Memory
 from permlm.runtime.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
 from permlm.runtime.determinism import seed_generators
+from permlm.training.checkpoints import MEMORY
 from permlm.training.job import Job, TrainingBatch
 from permlm.training.optimizer import Optimizer
 from permlm.training.plan import Plan
@@ -116,7 +117,7 @@ class Updater:
             parts = self.world.collect(Memory(self.memory.states.cpu(), self.memory.real.cpu()))
             if parts:
                 memory = Memory.joined(parts)
-                tensors |= {"memory/states": memory.states, "memory/real": memory.real}
+                tensors |= {MEMORY: memory.states, "memory/real": memory.real}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
@@ -124,9 +125,9 @@ class Updater:
             weight.copy_(tensors[f"weights/{name}"])
         prefix = "optimizer/"
         self.optimizer.restore({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
-        if self.memory is not None:
+        if self.memory is not None and MEMORY in tensors:
             own = slice(self.rows.start, self.rows.stop)
-            states, real = tensors["memory/states"][:, own], tensors["memory/real"][own]
+            states, real = tensors[MEMORY][:, own], tensors["memory/real"][own]
             self.memory = Memory(states.to(self.device, copy=True), real.to(self.device, copy=True))
 
     def close(self) -> None:

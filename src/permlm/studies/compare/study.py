@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from permlm.console import say
+from permlm.data.corpus import Corpus
 from permlm.errors import DataError, SettingsError
+from permlm.formats.loading import load_tokenizer
 from permlm.pretraining.data import Data
-from permlm.pretraining.prepare import open_source, prepare_once
+from permlm.pretraining.prepare import open_source, origin_of
 from permlm.pretraining.pretrain import pretrain
+from permlm.pretraining.run_tokens import RunTokens
 from permlm.runtime.devices import find_device
 from permlm.settings import CompareOptions, DataOptions, EvaluateOptions, FinetuneOptions, PretrainOptions
 from permlm.studies.compare.evaluation import SharedEvaluation
@@ -19,9 +22,10 @@ from permlm.studies.compare.variants import Variant, recipe_of, shared_options, 
 from permlm.tasks.common.finetune import finetune
 from permlm.tasks.common.registry import evaluate_task, read_examples, task_named
 from permlm.text.store import TokenStore
+from permlm.text.tokenizer import Tokenizer
 from permlm.training.metrics_log import read_rows
 from permlm.training.plan import read_options
-from permlm.training.run import open_run
+from permlm.training.run import Run, open_run
 from permlm.training.world import World
 
 REPORT = "report.html"
@@ -32,8 +36,8 @@ def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Compari
     options = read_options(CompareOptions, given)
     variants = variants_of(options)
     _check(options)
-    with open_run(out, "compare", World()) as run:
-        store, valid = _stores(sources, out, options)
+    with open_run(out, "compare", World()) as run, RunTokens(run, options) as tokens:
+        store, valid = _stores(sources, tokens, options)
         data = Data.of(store, valid)
         evaluation = SharedEvaluation(data.held_out, store.tokenizer, recipe_of(variants[0].options).seq_len)
         held_out = {"valid": valid and [str(valid.folder)]}
@@ -80,20 +84,38 @@ def _columns(options: CompareOptions) -> dict[str, Any]:
     return {"text": options.text, "label": options.label}
 
 
-def _stores(sources: Sequence[str], out: Path, options: CompareOptions) -> tuple[TokenStore, TokenStore | None]:
+def _stores(sources: Sequence[str], tokens: RunTokens, options: CompareOptions) -> tuple[TokenStore, TokenStore | None]:
     valid = open_source(options.valid, options) if options.valid else None
     store = open_source(sources, options, without=valid)
     if isinstance(store, TokenStore):
         asks = options.tokenizer or options.vocab_size or options.characters
         SettingsError.require(not asks, f"{store.folder} has its tokenizer already; leave out the flags for one")
     else:
-        store = prepare_once(store, out / "data", options)
+        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        for run in _runs(tokens.run.folder):
+            tokenizer = tokenizer and run.kept_tokenizer(tokenizer)
+        store = _tokenised(store, tokens, "data", "data", tokenizer)
     if valid is not None and not isinstance(valid, TokenStore):
-        valid = prepare_once(valid, out / "valid", options, store.tokenizer)
+        valid = _tokenised(valid, tokens, "valid", "held-out data", store.tokenizer)
     DataError.require(
         valid is None or len(valid.tokens) >= 8, "--valid is too little text: compare needs 8 tokens or more"
     )
     return store, valid
+
+
+def _runs(out: Path) -> list[Run]:
+    return [Run(folder, "pretrain") for folder in sorted(out.glob("*-seed*"))]
+
+
+def _tokenised(corpus: Corpus, tokens: RunTokens, name: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
+    """Tokens that the comparison's runs have trained on are never replaced by others."""
+    out, origin, found = tokens.run.folder, origin_of(corpus, tokens.options, tokenizer), tokens.find(name)
+    in_use = {run.stored(role) for run in _runs(out)}
+    SettingsError.require(
+        not found or found.source == str(origin) or found.fingerprint not in in_use,
+        f"{out} holds a comparison on other text or settings; choose another --out, or remove it",
+    )
+    return tokens.store(name, corpus, origin, tokenizer)
 
 
 def _trial(

@@ -87,6 +87,7 @@ def _set_up(
     DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
     start = open_start(given.model or name, options, run, world) if name else None
     model = start.model if start else _untrained(examples, options, run)
+    model.tokenizer = run.kept_tokenizer(model.tokenizer)
     head = kind.new_head(examples, model, options)
     seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
     SettingsError.require(
