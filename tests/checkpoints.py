@@ -1,5 +1,7 @@
 """Small random checkpoints of every family, as transformers saves them."""
 
+import json
+
 import torch
 import transformers as hf
 from helpers import REFERENCE
@@ -38,6 +40,12 @@ CONFIGS = {
 DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 MASKED = ["bert", "roberta", "distilbert", "xlm-roberta", "modernbert"]
 TEXT = "the cat drinks milk."
+
+
+def edit(path, **changes):
+    """Change a JSON file's settings, or start the file."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
 def saved(folder, family, kind, **more):

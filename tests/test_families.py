@@ -48,7 +48,7 @@ def test_a_decoder_scores_generates_and_goes_back_as_in_transformers(tmp_path, f
     prompt = torch.tensor([[0, *lm.tokenizer.encode("the cat")]])
     unused = [0, *range(lm.tokenizer.vocab_size, 300)]
     theirs = peer.generate(prompt, do_sample=False, max_new_tokens=9, suppress_tokens=unused)[0, prompt.shape[1] :]
-    assert lm.generate("the cat", 9, min_tokens=9) == lm.tokenizer.continuation(theirs.tolist())
+    assert lm.generate("the cat", 9, min_tokens=9) == lm.tokenizer.continuation(theirs.tolist()).rstrip("\ufffd")
     lm.export(out := tmp_path / "out", "transformers")
     agree_from_left_to_right(
         lm, hf.AutoModelForCausalLM.from_pretrained(out), hf.AutoTokenizer.from_pretrained(out), TEXT

@@ -1,6 +1,5 @@
-"""Other people's checkpoints open as they do in their own library, or with a notice of what differs."""
+"""Other people's checkpoints open as they do in their own library."""
 
-import errno
 import json
 import shutil
 from pathlib import Path
@@ -11,15 +10,10 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as hf
-from checkpoints import TEXT, WORDS, language_model, saved
+from checkpoints import TEXT, WORDS, edit, language_model, saved
 from helpers import REFERENCE, close, from_hub, same_weights
 
 import permlm
-
-
-def edit(path, **changes):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
 @pytest.mark.parametrize(
@@ -113,10 +107,39 @@ def test_a_sentence_transformers_folder_is_followed_unless_a_pooling_is_given(tm
     close(lm.embed(TEXT, "mean"), states().mean(0), 1e-4)
 
 
-def test_a_module_that_permlm_lacks_is_named(tmp_path, capsys):
-    sentence_model(tmp_path, "weightedmean_tokens", "Dense")
-    permlm.load(tmp_path)
-    assert "lacks the Dense and weightedmean_tokens pooling" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flag", "more", "general", "named"),
+    [
+        ("weightedmean_tokens", ["Dense"], {}, "the module Dense, weightedmean_tokens pooling"),
+        ("mean_tokens", [], {"truncate_dim": 8}, "truncate_dim = 8"),
+    ],
+)
+def test_vectors_that_would_differ_are_refused_but_the_encoder_serves(tmp_path, flag, more, general, named):
+    states = sentence_model(tmp_path / "in", flag, *more)
+    edit(tmp_path / "in/config_sentence_transformers.json", **general)
+    permlm.load(tmp_path / "in").save(tmp_path / "ours")
+    for lm in (permlm.load(tmp_path / "in"), permlm.load(tmp_path / "ours")):
+        with pytest.raises(permlm.UnsupportedError, match=named):
+            lm.embed(TEXT)
+        close(lm.embed(TEXT, "mean"), states().mean(0), 1e-4)
+
+
+@pytest.mark.parametrize(("include_prompt", "first_pooled"), [(True, 0), (False, 3)])
+def test_the_default_prompt_goes_before_each_text_and_survives_an_export(tmp_path, include_prompt, first_pooled):
+    sentence_model(tmp_path / "in", "mean_tokens")
+    prompts = {"prompts": {"query": "北京 ", "passage": "milk "}, "default_prompt_name": "query"}
+    edit(tmp_path / "in/config_sentence_transformers.json", **prompts)
+    edit(tmp_path / "in/sentence_bert_config.json", max_seq_length=20)
+    edit(tmp_path / "in/1_Pooling/config.json", include_prompt=include_prompt)
+    inputs = hf.AutoTokenizer.from_pretrained(tmp_path / "in")("北京 " + TEXT, return_tensors="pt")
+    states = hf.AutoModel.from_pretrained(tmp_path / "in")(**inputs).last_hidden_state[0].detach()
+    permlm.load(tmp_path / "in").save(tmp_path / "ours")
+    permlm.load(tmp_path / "ours").export(out := tmp_path / "out", "transformers")
+    for folder in ("in", "ours", "out"):
+        close(permlm.load(tmp_path / folder).embed(TEXT), states[first_pooled:].mean(0), 1e-4)
+    assert [module["path"] for module in json.loads((out / "modules.json").read_text())] == ["", "1_Pooling"]
+    assert json.loads((out / "1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
+    assert json.loads((out / "config_sentence_transformers.json").read_text()).items() >= prompts.items()
 
 
 def test_a_real_sentence_model_gives_unit_vectors_of_its_first_tokens():
@@ -147,20 +170,6 @@ def test_a_local_folder_with_an_owners_name_hides_none_of_their_models(tmp_path,
     monkeypatch.chdir(tmp_path)
     Path("someone").mkdir()
     assert same_weights(permlm.load("someone/model"), permlm.load(REFERENCE / "hf-checkpoint"))
-
-
-def test_settings_that_the_hub_failed_to_give_are_not_left_out_in_silence(hub, capsys):
-    permlm.load("someone/model")
-    assert not capsys.readouterr().err
-    hub["tokenizer_config.json"] = TimeoutError("timed out")
-    permlm.load("someone/model")
-    assert "without its tokenizer_config.json" in capsys.readouterr().err
-
-
-def test_an_unwritable_cache_is_named(hub):
-    hub["config.json"] = PermissionError(errno.EACCES, "Permission denied", "/cache/hub")
-    with pytest.raises(permlm.StorageError, match=r"cache: /cache/hub: Permission denied.*HF_HOME"):
-        permlm.load("someone/model")
 
 
 def test_a_tokenizer_far_smaller_than_its_model_gets_a_warning(tmp_path, capsys):

@@ -153,6 +153,17 @@ def test_version_2_models_adapters_and_runs_open_whole(tmp_path, monkeypatch):
     assert [row["step"] for row in json_rows(Path("run/metrics.jsonl").read_text())] == [1, 2]
 
 
+@pytest.mark.parametrize("version", ["v3-foreign", "v4"])
+def test_models_and_exports_made_from_transformers_folders_open_whole(version):
+    expected = json.loads((TESTS / "stored" / version / "expected.json").read_text())
+    for name, vector in expected["embedded"].items():
+        lm = permlm.load(TESTS / "stored" / version / name)
+        assert_alike(lm.embed(expected["text"]).tolist(), vector)
+        assert lm.tokenizer.fingerprint() == expected["fingerprints"][name]
+        if name in expected.get("generated", {}):
+            assert lm.generate(expected["text"], 8) == expected["generated"][name]
+
+
 def test_version_3_models_open_whole():
     folder = TESTS / "stored" / "v3"
     expected = json.loads((folder / "expected.json").read_text())

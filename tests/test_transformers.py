@@ -4,7 +4,6 @@ import json
 import pickle
 import shutil
 import unicodedata
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -59,7 +58,7 @@ def test_bert_family_matches_adapts_and_goes_back_bit_for_bit(tmp_path, corpus, 
                 all(x.log_prob < 0 for x in score.tokens)
                 and score.n_tokens == len(one.tokenizer.encode(long_text)) + end
             )
-    assert lm.generate(long_text, 25) and adapted.generate(long_text, 25, suffix=" cat")
+    assert lm.generate(long_text, 25, seed=0) and adapted.generate(long_text, 25, suffix=" cat", seed=0)
     best = adapted.fill("the <mask> drink<mask>.")[0]
     close(best.log_prob, joint(adapted, best.ids, best.targets).sum(), 1e-4)
 
@@ -170,36 +169,6 @@ def test_what_would_change_the_numbers_is_refused_by_name(tmp_path, settings, te
     safetensors.torch.save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors")
     with pytest.raises(PermlmError, match=message):
         permlm.load(folder)
-
-
-def test_the_hub_is_asked_only_for_names_and_only_for_the_files_needed(tmp_path, monkeypatch):
-    import huggingface_hub
-
-    class NotFound(Exception):
-        response = SimpleNamespace(status_code=404)
-
-    asked = []
-
-    def download(name, file, revision, local_files_only):
-        asked.append((file, revision))
-        if name == "someone/unreachable":
-            raise ConnectionError("no route")
-        if local_files_only or (name == "someone/mirrored" and file == "spiece.model") or file == "modules.json":
-            raise OSError("absent") from NotFound()
-        return REFERENCE / "hf-checkpoint" / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    for path in (tmp_path / "typo", "./typo", "a/b/c", "typo.zip"):
-        with pytest.raises(PermlmError, match="does not exist"):
-            permlm.load(path)
-    permlm.load("someone/model", revision="v2")
-    assert asked == [
-        (file, "v2")
-        for file in ("config.json", "tokenizer_config.json", "spiece.model", "model.safetensors", "modules.json")
-    ]
-    assert permlm.load("someone/mirrored").tokenizer.encode("the") == [20]
-    with pytest.raises(PermlmError, match=r"someone/unreachable.*cannot be reached"):
-        permlm.load("someone/unreachable")
 
 
 @pytest.mark.parametrize("source", ["run", "tf-checkpoint", "tf-tied-relu"])

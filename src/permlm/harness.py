@@ -52,7 +52,7 @@ class HarnessModel(_TemplateLM):
         """As in the harness's transformers backend, a decoder gets a start token only if its tokenizer adds one."""
         model = self.lm._model
         is_bare = not model.objective.sees_right and model.tokenizer.special.layout == "decoder"
-        before = [] if is_bare and not model.tokenizer.special.adds_start else opening(model)
+        before = [] if is_bare and not model.tokenizer.templates.before else opening(model)
         after = [] if model.objective.autoregressive else closing(model)
         context = context[len(before) :] if context[: len(before)] == before else context
         room = max(1, window_of(model) - len(before + continuation + after))

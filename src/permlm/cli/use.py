@@ -172,7 +172,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    repetition_penalty: float = 1.0,
+    repetition_penalty: float | None = None,
     suffix: str | None = None,
     reencode_every: int | None = None,
     json: Json = False,

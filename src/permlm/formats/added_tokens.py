@@ -1,4 +1,4 @@
-"""What a transformers folder says about its tokenizer outside the vocabulary's own file: added tokens, and settings."""
+"""The tokens that a transformers folder adds to its vocabulary, outside the vocabulary's own file."""
 
 import json
 from pathlib import Path
@@ -14,8 +14,6 @@ from permlm.storage import fields_of
 from permlm.text.spiece import SPACE, Piece, SentencePieceTokenizer
 
 Settings = dict[str, Any]
-
-_NORMALISER = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
 
 
 def added_tokens(files: Folder, settings: Settings, config: Settings, n_known: int) -> list[dict[str, Any]]:
@@ -33,9 +31,15 @@ def added_tokens(files: Folder, settings: Settings, config: Settings, n_known: i
 
 
 def with_added_tokens(definition: bytes, files: Folder, settings: Settings, config: Settings) -> bytes:
-    """For a folder with no tokenizer.json, which would hold them."""
+    """With those that tokenizer.json does not hold already."""
+    try:
+        content = json.loads(definition)
+        n_known = max([len(content["model"]["vocab"]), *(token["id"] + 1 for token in content["added_tokens"])])
+    except (ValueError, KeyError, TypeError):
+        return definition  # the tokenizers library says what is wrong with it
+    if not (added := added_tokens(files, settings, config, n_known)):
+        return definition
     backend = tokenizers.Tokenizer.from_buffer(definition)
-    added = added_tokens(files, settings, config, backend.get_vocab_size())
     for token in added:
         how = {
             name: bool(token[name])
@@ -43,7 +47,7 @@ def with_added_tokens(definition: bytes, files: Folder, settings: Settings, conf
             if name in token
         }
         backend.add_tokens([tokenizers.AddedToken(token["content"], **how)])
-    return backend.to_str().encode() if added else definition
+    return backend.to_str().encode()
 
 
 def with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str], source: object) -> SentencePieceTokenizer:
@@ -60,23 +64,3 @@ def with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str], source: obj
         known.add(spelling)
     report(f"{source}: found only where a word starts, while transformers finds them anywhere:", "added token", terms)
     return SentencePieceTokenizer(proto.SerializeToString(), tokenizer.rules)
-
-
-def as_configured(definition: bytes, settings: Settings) -> bytes:
-    """An encoder's tokenizer.json as transformers uses it. Its bytes, and so its fingerprint, change only if they must.
-
-    The settings override BERT's normaliser. And markers that a user added as special tokens, such as [E1], are found.
-    """
-    try:
-        content = json.loads(definition)
-        normaliser, changed = content.get("normalizer") or {}, False
-        for setting, field in _NORMALISER.items() if normaliser.get("type") == "BertNormalizer" else ():
-            if settings.get(setting, normaliser[field]) != normaliser[field]:
-                normaliser[field], changed = bool(settings[setting]), True
-        markers = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
-        for token in content.get("added_tokens", []):
-            if token["special"] and token["content"] in markers and token["id"] >= len(content["model"]["vocab"]):
-                token["special"], changed = False, True
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return definition  # the tokenizers library says what is wrong with it
-    return json.dumps(content, ensure_ascii=False).encode() if changed else definition

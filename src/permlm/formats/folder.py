@@ -26,7 +26,8 @@ from permlm.text.vocabulary import read_tokenizer
 MODEL_FILE = "permlm.json"
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
-FORMAT_VERSION = 3  # which adds the checksum, and "embedding"
+# Version 3 adds the checksum and "embedding". Version 4 adds its prompts, and transformers' two configs.
+FORMAT_VERSION = 4
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def describe(model: Model) -> dict[str, Any]:
         "head": None if model.head is None else asdict(model.head.config),
         "base": None if model.base is None else asdict(model.base),
         "embedding": None if model.embedding is None else asdict(model.embedding),
+        "generation_config": model.generation_config,
+        "tokenizer_config": model.tokenizer_config,
         "card": model.card,
     }
 
@@ -53,6 +56,8 @@ def described(description: dict[str, Any], tokenizer: Tokenizer) -> Model:
     )
     model.card = description["card"]
     model.embedding = Embedding(**settings) if (settings := description.get("embedding")) else None
+    model.generation_config = dict(description.get("generation_config", {}))
+    model.tokenizer_config = dict(description.get("tokenizer_config", {}))
     return model
 
 

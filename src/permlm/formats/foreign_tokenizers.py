@@ -1,76 +1,158 @@
-"""The tokenizers of transformers' folders: reading them, and writing ours in their format."""
+"""Reading the tokenizers of transformers' folders."""
 
 import base64
-import sys
-import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import Regex, normalizers, pre_tokenizers
 
-from permlm.console import say
 from permlm.errors import FormatError, UnsupportedError
-from permlm.formats.added_tokens import added_tokens, as_configured, with_added_tokens, with_pieces
-from permlm.formats.families import FAMILIES
+from permlm.formats.added_tokens import added_tokens, with_added_tokens, with_pieces
 from permlm.formats.families.family import Family
 from permlm.formats.files import Folder
-from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
-from permlm.storage import fields_of, read_bytes, read_json, write_json
+from permlm.formats.strict import refuse
+from permlm.formats.tokenizer_config import CONFIG_FILE, GENERIC, TokenizerConfig
+from permlm.storage import fields_of, read_bytes, read_json
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import Rules
-from permlm.text.scripts import UNSPACED_CHARACTER, WORD_CHARACTER
-from permlm.text.spiece import SPACE, Piece, SentencePieceTokenizer
+from permlm.text.spiece import Piece, SentencePieceTokenizer
+from permlm.text.templates import Templates, decoder_templates, stored_templates
 from permlm.text.tokenizer import XLNET_SPECIALS, Tokenizer
 
-_NEVER = -1e4  # the score of a piece that must not be chosen
+# The vocabulary that each class can be built from, in older folders that have no tokenizer.json.
+_VOCABULARIES = {"BertTokenizer": "vocab.txt", "DistilBertTokenizer": "vocab.txt"}
+_VOCABULARIES |= {"GPT2Tokenizer": "vocab.json", "RobertaTokenizer": "vocab.json"}
 
 
-def read_foreign_tokenizer(files: Folder, family: Family, config: dict[str, Any]) -> Tokenizer:
-    settings = files.settings("tokenizer_config.json") or {}
-    if family.model_type == "xlnet" or "permlm_rules" in settings:
+def read_foreign_tokenizer(files: Folder, family: Family, config: dict[str, Any]) -> tuple[Tokenizer, dict[str, Any]]:
+    """The tokenizer, and those of its settings that only an export needs. `config` is the model's."""
+    given, place = files.settings(CONFIG_FILE) or {}, Path(str(files), CONFIG_FILE)
+    with fields_of(place):
+        settings = TokenizerConfig(files, given, config.get("tokenizer_class") or family.tokenizer_class)
+        kept = settings.kept()
+    if "permlm_rules" in given or (family.model_type == "xlnet" and settings.kind in ("XLNetTokenizer", GENERIC)):
         path = files.first("spiece.model", "tokenizer.json")
         if path is None:
-            return NoTokenizer(files)
+            return NoTokenizer(files), {}
         if path.name == "spiece.model" or is_xlnet_json(path):
-            tokenizer = read_xlnet_tokenizer(path, settings)
-            added = added_tokens(files, settings, config, tokenizer.vocab_size)
-            return with_pieces(tokenizer, [token["content"] for token in added], files)
-    path = files.need("tokenizer.json", "vocab.txt", "vocab.json")
-    if path.name == "tokenizer.json":
-        definition = read_bytes(path)
-    else:
-        definition = with_added_tokens(_from_vocabulary(files, path, settings), files, settings, config)
-    if not family.architecture.get("causal"):
-        return JsonTokenizer(as_configured(definition, settings), path)
-    plain = JsonTokenizer(definition, path)
+            return _with_xlnet_settings(read_xlnet_tokenizer(path, given), settings, config), {}
 
+    path = files.need("tokenizer.json", *filter(None, [_VOCABULARIES.get(settings.kind)]))
+    has_json = path.name == "tokenizer.json"
+    definition = read_bytes(path) if has_json else _from_vocabulary(path, settings)
+    definition = with_added_tokens(definition, files, given, config)
+    # permlm can train an encoder with a decoder's tokenizer.
+    is_decoder = family.architecture.get("causal") or ("permlm" in config and "cls_token" not in given)
+    with fields_of(place):
+        definition = settings.applied_to(definition, finds_markers=not is_decoder)
+    usual = JsonTokenizer(definition, path)
+    with fields_of(place):
+        templates = stored_templates(settings.templates(usual.backend, has_json), usual.vocab_size)
+        if is_decoder:
+            tokenizer = _of_decoder(usual, settings, templates, config)
+            if pad := _spelling(usual, config.get("pad_token_id")):
+                kept.setdefault("pad_token", pad)
+        else:
+            tokenizer = _of_encoder(usual, settings, templates, family, config)
+    return tokenizer, _in_vocabulary(kept, tokenizer)
+
+
+def _of_encoder(
+    usual: JsonTokenizer, settings: TokenizerConfig, templates: Templates, family: Family, config: Mapping[str, Any]
+) -> JsonTokenizer:
+    """`usual` is the tokenizer with the special tokens that the spellings suggest, which are mostly right."""
+    has_segments = family.architecture.get("n_segments") != 0
+    is_usual = templates == usual.templates or (not has_segments and templates.tokens() == usual.templates.tokens())
+    if "permlm" in config and not templates.before + templates.after:  # earlier releases exported some without one
+        is_usual = True
+    roles = {role: settings.values.get(f"{role}_token") for role in ("mask", "pad")}
+    roles["unknown"] = _unknown(usual) or settings.values.get("unk_token")
+    if not is_usual:
+        before, after = ([usual.piece(token) for token in side] for side in (templates.before, templates.after))
+        UnsupportedError.require(
+            len(before) == len(after) == 1,
+            f"the tokenizer's post_processor puts {before} before a text and {after} after it, "
+            "but permlm reads an encoder's text between one start token and one end token",
+        )
+        is_framed_as_usual = (templates.before, templates.after) == (usual.templates.before, usual.templates.after)
+        roles |= {} if is_framed_as_usual else {"cls": before[0], "sep": after[0]}
+    own = {
+        role: spelling
+        for role, spelling in roles.items()
+        if spelling and usual.backend.token_to_id(spelling) is not None
+        if role in ("cls", "sep") or usual.backend.token_to_id(spelling) != getattr(usual.special, role)
+    }
+    if is_usual and not own:
+        return usual
+    return JsonTokenizer(usual.serialised(), roles=own, templates=None if is_usual else templates)
+
+
+def _of_decoder(
+    usual: JsonTokenizer, settings: TokenizerConfig, templates: Templates, config: Mapping[str, Any]
+) -> JsonTokenizer:
     def named(role: str) -> str | None:
         """By the tokenizer's settings, or else by the model's."""
-        name, token = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
-        name, token = (
-            name.get("content") if isinstance(name, dict) else name,
-            token[0] if isinstance(token, list) else token,
-        )
-        return name or (plain.piece(token) if isinstance(token, int) and 0 <= token < plain.vocab_size else None)
+        return settings.values.get(f"{role}_token") or _spelling(usual, config.get(f"{role}_token_id"))
 
-    end = named("eos") or "<|endoftext|>"
-    return JsonTokenizer(definition, path, (named("bos") or end, end))
+    before, templates = [usual.piece(token) for token in templates.before], templates.in_one_segment()
+    UnsupportedError.require(
+        len(before) <= 1, f"the tokenizer's post_processor puts {before} before a text, but permlm has one start token"
+    )
+    end = named("eos") or _spelling(usual, templates.after[-1:]) or "<|endoftext|>"
+    start = before[0] if before else named("bos") or end
+    roles = {} if (unknown := _unknown(usual)) in (None, "<unk>", start, end) else {"unknown": str(unknown)}
+    # Without templates of its own, a decoder has the start token that tokenizer.json's post-processor adds.
+    is_usual = templates == decoder_templates(usual.backend.encode("").ids)
+    return JsonTokenizer(usual.serialised(), "the tokenizer", (start, end), roles, None if is_usual else templates)
 
 
-def _from_vocabulary(files: Folder, path: Path, settings: dict[str, Any]) -> bytes:
-    """Older folders have no tokenizer.json."""
-    merges = files.need("merges.txt") if path.name == "vocab.json" else None
+def _spelling(tokenizer: Tokenizer, token: Any) -> str | None:
+    """Of an id in the model's settings, or of the first of several."""
+    token = token[0] if isinstance(token, list) and token else token
+    return tokenizer.piece(token) if isinstance(token, int) and 0 <= token < tokenizer.vocab_size else None
+
+
+def _unknown(tokenizer: JsonTokenizer) -> str | None:
+    """The token that the vocabulary gives for what it cannot spell. The settings may name one that it never gives."""
+    return getattr(tokenizer.backend.model, "unk_token", None)
+
+
+def _in_vocabulary(kept: dict[str, Any], tokenizer: JsonTokenizer) -> dict[str, Any]:
+    """Without the tokens that transformers would add, and for which the embedding may have no row."""
+
+    def is_known(spelling: str | None) -> bool:
+        return spelling is None or tokenizer.backend.token_to_id(spelling) is not None
+
+    return {
+        key: list(filter(is_known, value)) if key.endswith("_tokens") else value
+        for key, value in kept.items()
+        if not key.endswith("_token") or is_known(value)
+    }
+
+
+def _with_xlnet_settings(
+    tokenizer: SentencePieceTokenizer, settings: TokenizerConfig, config: dict[str, Any]
+) -> SentencePieceTokenizer:
+    with fields_of(Path(str(settings.files), CONFIG_FILE)):
+        named = {role: settings.values.get(f"{role}_token", f"<{role}>") for role in ("cls", "sep", "pad", "mask")}
+        refuse([f"{role}_token = {spelling!r}" for role, spelling in named.items() if spelling != f"<{role}>"])
+    added = added_tokens(settings.files, settings.given, config, tokenizer.vocab_size)
+    return with_pieces(tokenizer, [token["content"] for token in added], settings.files)
+
+
+def _from_vocabulary(path: Path, settings: TokenizerConfig) -> bytes:
+    merges, values = settings.files.need("merges.txt") if path.name == "vocab.json" else None, settings.values
     try:
         if merges:
             built = tokenizers.ByteLevelBPETokenizer(str(path), str(merges), trim_offsets=True)
         else:
-            lower, strip_accents = settings.get("do_lower_case", True), settings.get("strip_accents")
-            built = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lower, strip_accents=strip_accents)
+            named = {key: values[key] for key in ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")}
+            lower, strip_accents = values["do_lower_case"], values["strip_accents"]
+            built = tokenizers.BertWordPieceTokenizer(str(path), **named, lowercase=lower, strip_accents=strip_accents)
     except Exception as error:  # the library raises nothing more specific
         raise FormatError(f"{path} is not a valid vocabulary: {error}") from error
     return built.to_str().encode()
@@ -104,106 +186,3 @@ def read_xlnet_tokenizer(path: Path, settings: dict[str, Any]) -> SentencePieceT
         spec = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_normalizer_spec()
         proto.normalizer_spec.precompiled_charsmap = type(proto.normalizer_spec).FromString(spec).precompiled_charsmap
     return with_pieces(SentencePieceTokenizer(proto.SerializeToString(), rules, path), added, path)
-
-
-def write_foreign_tokenizer(model: Model, folder: Path) -> None:
-    """tokenizer.json with its configuration, for AutoTokenizer and for the tokenizers library alone."""
-    tokenizer, config = model.tokenizer, model.network.config
-    if isinstance(tokenizer, NoTokenizer):
-        say("The model has no tokenizer, so none is written")
-        return
-    special, name, segments = tokenizer.special, tokenizer.piece, config.has_segments
-    settings: dict[str, Any] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
-        "padding_side": "left" if FAMILIES[config.family].pads_left and special.layout == "xlnet" else "right",
-    }
-    roles = {"bos": special.cls, "eos": special.sep, "pad": special.pad}
-    if special.layout != "decoder":
-        roles = {role: getattr(special, role) for role in ("cls", "sep", "pad", "mask")}
-    settings |= {f"{role}_token": name(token) for role, token in roles.items()}
-    settings |= {} if special.unknown is None else {"unk_token": name(special.unknown)}
-    settings |= {"model_max_length": config.position_limit} if config.position_limit else {}
-    if isinstance(tokenizer, SentencePieceTokenizer):
-        backend = _from_sentencepiece(tokenizer)
-        (folder / tokenizer.file_name).write_bytes(tokenizer.serialised())
-        settings["permlm_rules"] = tokenizer.settings()["rules"]
-    else:
-        assert isinstance(tokenizer, JsonTokenizer)
-        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    if model.head is not None and tokenizer.spaces == "pieces":
-        _keep_units_apart(backend, model.head.config)
-    cls, sep = name(special.cls), name(special.sep)
-    templates = {
-        "xlnet": (f"$A:0 {sep}:0 {cls}:2", f"$A:0 {sep}:0 $B:1 {sep}:1 {cls}:2"),
-        "bert": (f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1"),
-        "roberta": (f"{cls} $A {sep}", f"{cls} $A {sep} {sep} $B {sep}"),
-    }
-    if special.layout in templates and (backend.post_processor is None or special.layout == "xlnet"):
-        (single, pair), named = templates[special.layout], [(cls, special.cls), (sep, special.sep)]
-        backend.post_processor = tokenizers.processors.TemplateProcessing(single, pair, named)
-    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
-    write_json(folder / "tokenizer_config.json", settings)
-
-
-def _keep_units_apart(backend: tokenizers.Tokenizer, head: HeadConfig) -> None:
-    """Make the tokenizer split text as the task's training did."""
-    if head.kind == "token":  # it is given one word at a time, and only those of spaced scripts start with a space
-        spaced = [
-            normalizers.Strip(),
-            normalizers.Prepend(" "),
-            normalizers.Replace(Regex(f"^ (?!{WORD_CHARACTER})"), ""),
-        ]
-        backend.normalizer = normalizers.Sequence([*filter(None, [backend.normalizer]), *spaced])
-    elif head.settings.get("characters_apart"):
-        apart = pre_tokenizers.Split(Regex(f"{SPACE}?{UNSPACED_CHARACTER}"), "isolated")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, apart])
-
-
-def _from_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
-    proto, spec = tokenizer.proto, tokenizer.proto.normalizer_spec
-    is_unigram = proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM
-    UnsupportedError.require(
-        is_unigram, "only SentencePiece's unigram models can be written as tokenizer.json, and this is not one"
-    )
-    split_again = tokenizer.split_again
-    pieces = [(entry.piece, _NEVER if i in split_again else entry.score) for i, entry in enumerate(proto.pieces)]
-    model = tokenizers.models.Unigram(pieces, tokenizer.special.unknown, proto.trainer_spec.byte_fallback)
-    backend = tokenizers.Tokenizer(model)
-    steps = _normalisers(tokenizer.rules)
-    steps += [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip()]
-    backend.normalizer = normalizers.Sequence(steps + [normalizers.Prepend(" ")] * spec.add_dummy_prefix)
-    backend.pre_tokenizer = spaces = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
-    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="always" if spec.add_dummy_prefix else "never")
-    backend.add_special_tokens([tokenizer.piece(token) for token in sorted(tokenizer.special.all)])
-    if split_again and (exceptions := _number_exceptions(tokenizer, backend)):
-        backend.pre_tokenizer = pre_tokenizers.Sequence([spaces, pre_tokenizers.Split(Regex(exceptions), "isolated")])
-    return backend
-
-
-def _normalisers(rules: Rules) -> list[normalizers.Normalizer]:
-    steps: list[normalizers.Normalizer] = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " ")]
-    steps += [normalizers.Replace(Regex("``|''"), '"')] * rules.xlnet
-    if rules.keep_accents:
-        steps.append(normalizers.NFC())
-    else:
-        # The library's own StripAccents also removes the vowel signs of Hindi and Thai.
-        combining = "".join(chr(code) for code in range(sys.maxunicode) if unicodedata.combining(chr(code)))
-        steps += [normalizers.NFKD(), normalizers.Replace(Regex(f"[{combining}]"), "")]
-    final_sigma = normalizers.Replace(Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς")
-    return steps + [final_sigma, normalizers.Lowercase()] * rules.lower
-
-
-def _number_exceptions(tokenizer: Tokenizer, backend: tokenizers.Tokenizer) -> str:
-    """The authors' digit-comma rule acts after the pieces are chosen, where tokenizer.json has no step.
-
-    So each number of up to four digits that it would split differently gets a pattern that cuts out our pieces.
-    """
-    texts = [f"{number}," for number in range(10_000)]
-    theirs, patterns = backend.encode_batch_fast(texts, add_special_tokens=False), []
-    for ours, other in zip(tokenizer.encode_batch(texts), theirs, strict=True):
-        pieces = [tokenizer.piece(token) for token in ours]
-        for cut in range(1, len(pieces)) if ours != other.ids else []:
-            patterns.append(f"(?<={''.join(pieces[:cut])}){pieces[cut]}(?={''.join(pieces[cut + 1 :])}(?:{SPACE}|$))")
-    return f"(?=[0-9]*,)(?:{'|'.join(patterns)})" if patterns else ""

@@ -17,7 +17,12 @@ from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenize
 from permlm.formats.hub import Hub, read_from_hub
 from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
 from permlm.formats.tensors import checksum
-from permlm.formats.transformers import WEIGHT_FILES, read_transformers, read_transformers_tokenizer
+from permlm.formats.transformers import (
+    WEIGHT_FILES,
+    read_transformers,
+    read_transformers_tokenizer,
+    read_transformers_weights,
+)
 from permlm.runtime.model import Base, Model
 from permlm.settings import MAX_RANK, check_number
 from permlm.storage import fields_of, read_bytes, read_json
@@ -101,6 +106,15 @@ def _read_whole(place: Place, name: str) -> Model:
     return model
 
 
+def _read_base(place: Place, name: str, adapter: Path) -> Model:
+    """Adapters with their own tokenizer need only the weights, so they open even if the base itself is refused."""
+    files = Folder(place) if isinstance(place, Path) else place
+    is_foreign = isinstance(place, Hub) or (files.first(*WEIGHT_FILES) and not files.find(MODEL_FILE))
+    if is_foreign and (adapter / SETTINGS_FILE).is_file():
+        return read_transformers_weights(files)
+    return _read_whole(place, name)
+
+
 def _read_local(path: Path) -> Model:
     if (path / MODEL_FILE).is_file():
         description = read_description(path)
@@ -130,7 +144,7 @@ def _read_adapters(folder: Place, name: str) -> Unmerged | None:
         named = Path(base.name)
         path = base_folder(folder, named, base.sha256)
     if path.exists():
-        found = read_adapted(folder, description, base, _read_whole(path, str(path)))
+        found = read_adapted(folder, description, base, _read_base(path, str(path), folder))
         return replace(found, base_folder=path)
     FormatError.require(
         _HUB_NAME.fullmatch(base.name),
@@ -139,7 +153,7 @@ def _read_adapters(folder: Place, name: str) -> Unmerged | None:
     )
 
     def read(hub: Hub) -> Unmerged:
-        loaded = _read_whole(_fetched(hub), base.name)
+        loaded = _read_base(_fetched(hub), base.name, folder)
         return read_adapted(folder, description, replace(base, revision=hub.commit), loaded)
 
     try:

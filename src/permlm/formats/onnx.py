@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from permlm.console import say
 from permlm.errors import UnsupportedError, import_extra
-from permlm.formats.foreign_tokenizers import write_foreign_tokenizer
+from permlm.formats.tokenizer_export import write_foreign_tokenizer
 from permlm.kernels.quantisation import BLOCK
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead

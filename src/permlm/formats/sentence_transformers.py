@@ -1,34 +1,121 @@
-"""What a sentence-transformers folder says about turning a text into one vector."""
+"""What a sentence-transformers folder says about turning a text into one vector: reading it, and writing it."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from permlm.console import say
 from permlm.errors import FormatError
 from permlm.formats.files import Folder
-from permlm.runtime.model import Embedding
-from permlm.storage import fields_of
+from permlm.formats.strict import StrictSettings, refuse
+from permlm.runtime.model import Embedding, Model
+from permlm.storage import fields_of, write_json
 
-# Older folders have a flag for each mode, and newer ones a name. A decoder's "cls" is its last token.
-_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+MODULES_FILE = "modules.json"
+_MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_MODULES = ["Transformer", "Pooling", "Normalize"]
+# Older folders have a flag for each mode of pooling, and newer ones a name.
+_FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
+_PLAIN_TRANSFORMER = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+    **{f"{name}_args": {} for name in ("model", "tokenizer", "config")},
+    **{f"{name}_kwargs": {} for name in ("model", "processor", "config", "processing")},
+}
 
 
-def read_embedding(files: Folder, causal: bool) -> Embedding | None:
-    modules = files.settings("modules.json", list)
+def _their_pooling(model: Model) -> dict[str, str]:
+    """Our "cls" is the token that sums a text up, which in a decoder and in XLNet is the last."""
+    is_last = model.network.config.causal or model.tokenizer.special.layout == "xlnet"
+    return {"mean": "mean", "max": "max", "cls": "lasttoken" if is_last else "cls"}
+
+
+def read_embedding(files: Folder, model: Model) -> Embedding | None:
+    """What permlm cannot follow is listed in the result, and refused by `embed`. No other job depends on it."""
+    modules = files.settings(MODULES_FILE, list)
     if modules is None:
         return None
-    with fields_of(Path(str(files), "modules.json")):
-        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    with fields_of(Path(str(files), MODULES_FILE)):
+        names = [_module_name(module["type"]) for module in modules]
+        paths = {name: module["path"] for name, module in zip(names, modules, strict=True)}
         FormatError.require(all(Path(path).name == path != ".." for path in paths.values()), "it names an outer folder")
-        pooling = (files.settings(f"{paths['Pooling']}/config.json") if "Pooling" in paths else None) or {}
-        flags = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "pooling_mode_" in key and on]
-        named = pooling.get("pooling_mode") or [_FLAGS.get(flag, flag) for flag in flags] or "mean"
-        mode = named if isinstance(named, str) else " and ".join(named)
-        own = {"mean": "mean", "max": "max", "lasttoken" if causal else "cls": "cls"}.get(mode)
-        left_out = sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}) + ([] if own else [f"{mode} pooling"])
-        if left_out:
-            say(f"Warning: permlm lacks the {' and '.join(left_out)} of {files}, so its vectors differ")
-        settings = files.settings("sentence_bert_config.json") or {}
-        limit = settings.get("max_seq_length") or (files.settings("tokenizer_config.json") or {}).get(
-            "model_max_length"
-        )
-        return Embedding(own or "mean", "Normalize" in paths, limit and int(limit), bool(settings.get("do_lower_case")))
+    general = _settings(files, _MODEL_FILE)
+    if model.head is not None and "Pooling" not in paths:
+        with fields_of(Path(str(files), _MODEL_FILE)):
+            _check_cross_encoder(general, names)
+        return None
+
+    pooling = _settings(files, f"{paths['Pooling']}/config.json") if "Pooling" in paths else StrictSettings({})
+    older_name = f"sentence_{model.network.config.family}_config.json"
+    transformer = _settings(files, _TRANSFORMER_FILE) or _settings(files, older_name)
+    tokenizer = files.settings("tokenizer_config.json") or {}
+    with fields_of(Path(str(files))):
+        mode = _pooling_mode(pooling)
+        own = {theirs: ours for ours, theirs in _their_pooling(model).items()}.get(mode)
+        limits = [transformer.get("max_seq_length") or tokenizer.get("model_max_length")]
+        limit = min(filter(None, [*limits, model.network.config.position_limit]), default=None)
+        values: dict[str, Any] = {
+            "lower_case": bool(transformer.get("do_lower_case")),
+            "prompts": general.get("prompts") or {},
+            "default_prompt_name": general.get("default_prompt_name"),
+            "include_prompt": bool(pooling.get("include_prompt", True)),
+            "similarity": general.get("similarity_fn_name"),
+        }
+        unfollowed = [f"the module {name}" for n, name in enumerate(names) if [name] != _MODULES[n : n + 1]]
+        unfollowed += [] if own else [f"{mode} pooling"]
+        unfollowed += ["truncation_side = 'left'"] * (tokenizer.get("truncation_side") == "left")
+        unfollowed += pooling.unfollowed("*embedding_dimension")
+        unfollowed += transformer.unfollowed("unpad_inputs", _PLAIN_TRANSFORMER)
+        unfollowed += general.unfollowed(neutral={"model_type": "SentenceTransformer"})
+        if "Normalize" in paths:
+            on_vector = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+            unfollowed += _settings(files, f"{paths['Normalize']}/config.json").unfollowed("", on_vector)
+        return Embedding(own or "mean", "Normalize" in paths, limit and int(limit), **values, unfollowed=unfollowed)
+
+
+def _settings(files: Folder, name: str) -> StrictSettings:
+    return StrictSettings(files.settings(name) or {})
+
+
+def _module_name(kind: str) -> str:
+    """A module from any other package keeps its whole name, so that it is never taken for one of the same name."""
+    return kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+
+
+def _pooling_mode(pooling: StrictSettings) -> str:
+    flags = [key.removeprefix("pooling_mode_") for key in pooling if key.startswith("pooling_mode_") and pooling[key]]
+    by_flag = {flag: mode for mode, flag in _FLAGS.items()}
+    named = pooling.get("pooling_mode") or [by_flag.get(flag, flag) for flag in flags] or "mean"
+    return named if isinstance(named, str) else " and ".join(named)
+
+
+def _check_cross_encoder(general: StrictSettings, names: list[str]) -> None:
+    """`predict` gives the head's own output, as transformers does, so the function applied to that is harmless."""
+    modules = [f"the module {name}" for name in names if name != "Transformer"]
+    refuse(modules + general.unfollowed("model_type prompts activation_fn keep_in_fp32_modules"))
+
+
+def write_embedding(model: Model, folder: Path) -> None:
+    """In the older layout, which every version of sentence-transformers reads."""
+    settings = model.embedding
+    if settings is None or model.head is not None:
+        return
+    if settings.unfollowed:
+        say(f"The export is no sentence-transformers model, because permlm lacks {', '.join(settings.unfollowed)}")
+        return
+    paths = ["", "1_Pooling", *["2_Normalize"] * settings.normalise]
+    modules = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{_MODULES[number]}"}
+        for number, path in enumerate(paths)
+    ]
+    (folder / MODULES_FILE).write_text(json.dumps(modules, indent=2) + "\n", encoding="utf-8")
+    mode = _their_pooling(model)[settings.pooling]
+    pooling = {f"pooling_mode_{flag}": name == mode for name, flag in _FLAGS.items()}
+    pooling |= {} if settings.include_prompt else {"include_prompt": False}
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": model.network.config.width} | pooling)
+    write_json(
+        folder / _TRANSFORMER_FILE, {"max_seq_length": settings.max_tokens, "do_lower_case": settings.lower_case}
+    )
+    prompts = {"prompts": settings.prompts, "default_prompt_name": settings.default_prompt_name}
+    write_json(folder / _MODEL_FILE, prompts | {"similarity_fn_name": settings.similarity})

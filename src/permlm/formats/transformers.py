@@ -13,16 +13,21 @@ from permlm.errors import FormatError, NewerFormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.families.family import HEAD_CLASSES, Family
 from permlm.formats.files import Folder
-from permlm.formats.foreign_tokenizers import read_foreign_tokenizer, write_foreign_tokenizer
-from permlm.formats.sentence_transformers import read_embedding
+from permlm.formats.foreign_tokenizers import read_foreign_tokenizer
+from permlm.formats.generation_config import GENERATION_FILE, read_generation_config
+from permlm.formats.sentence_transformers import read_embedding, write_embedding
+from permlm.formats.strict import matches
 from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.formats.tokenizer_export import pad_token_id, write_foreign_tokenizer
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Embedding, Model, Pretraining
 from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of, read_json, write_json
+from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2  # of what we add to config.json, under "permlm". Version 1 has no conversion
+# Of what we add to config.json, under "permlm". Version 2 adds the conversion, and version 3 the embedding's prompts.
+FORMAT_VERSION = 3
 EXTRAS_FILE = "permlm.safetensors"  # the weights that a conversion added
 _CONVERSION = ("query_start", "placeholders", "right_gate")
 WEIGHT_FILES = (
@@ -36,7 +41,8 @@ _TASKS = {"sequence": "classify", "choice": "choice", "token": "tag", "span": "q
 _LABELLED = ("sequence", "token")
 _MULTILABEL = "multi_label_classification"
 _EMBEDDING, _QUERY_START = "network.embeddings.tokens.weight", "network.embeddings.query_start"
-_TASK_TENSOR = re.compile(r"(classifier|score|logits_proj|qa_outputs|start_logits)\.")
+_TASK_OUTPUTS = "classifier[.#]* score.* logits_proj.* qa_outputs[.#]* start_logits.*"
+_TASK_HEADS = f"{_TASK_OUTPUTS} pre_classifier.* sequence_summary.* end_logits.* answer_class.*"
 
 
 def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
@@ -46,23 +52,56 @@ def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
         model_type in FAMILIES,
         f"{files} has the architecture {model_type!r}, and permlm supports {', '.join(FAMILIES)}",
     )
+    with fields_of(path):
+        version = settings.get("permlm", {}).get("format_version", 1)
+        NewerFormatError.require(version <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm")
     return path, settings, FAMILIES[model_type]
 
 
 def read_transformers_tokenizer(files: Folder) -> Tokenizer:
     _, settings, family = _read_settings(files)
-    return read_foreign_tokenizer(files, family, settings)
+    return read_foreign_tokenizer(files, family, settings)[0]
 
 
 def read_transformers(files: Folder) -> Model:
+    """Settings are checked before the weights are fetched."""
     path, settings, family = _read_settings(files)
-    tokenizer = read_foreign_tokenizer(files, family, settings)
+    UnsupportedError.require(
+        not files.find("adapter_config.json"),
+        f"{files} has a PEFT adapter (adapter_config.json), which transformers applies and permlm does not. "
+        "Merge it with PEFT's merge_and_unload(), and save that model to a new folder",
+    )
+    tokenizer, tokenizer_config = read_foreign_tokenizer(files, family, settings)
     with fields_of(path):
-        family.read_config(settings, tokenizer, lm_head=False)  # refused before the weights are fetched
-        architecture, ours = (settings.get("architectures") or [""])[0], settings.get("permlm", {})
-        NewerFormatError.require(
-            ours.get("format_version", 1) <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm"
+        family.check_settings(settings, tokenizer)
+    model, source, left_over = _read_network(files, tokenizer)
+    _check_left_over(left_over, model, family, settings, source)
+    config = model.network.config
+    if _reads_before_pad(model, settings.get("pad_token_id")):
+        raise UnsupportedError(
+            f"{path}: pad_token_id = {settings['pad_token_id']} is also the token that the tokenizer puts after a "
+            "text, so transformers' head reads the token before that one, and permlm's does not"
         )
+    model.tokenizer_config = tokenizer_config
+    if config.causal or (config.relative and config.lm_head):  # transformers generates with no other
+        model.generation_config = read_generation_config(files, settings)
+    model.embedding = read_embedding(files, model)
+    with fields_of(path):
+        if model.embedding is None and (stored := settings.get("permlm", {}).get("embedding")):
+            model.embedding = Embedding(**stored)
+    return model
+
+
+def read_transformers_weights(files: Folder) -> Model:
+    """With no tokenizer, and no check of the folder's other settings and tensors."""
+    return _read_network(files, NoTokenizer(files))[0]
+
+
+def _read_network(files: Folder, tokenizer: Tokenizer) -> tuple[Model, Path, dict[str, Tensor]]:
+    """The model with its weights, the file that they came from, and the tensors that it has no place for."""
+    path, settings, family = _read_settings(files)
+    with fields_of(path):
+        architecture, ours = _architecture(settings), settings.get("permlm", {})
     source, tensors = _read_weights(files, family, architecture)
     with fields_of(path):
         config = family.read_config(settings, tokenizer, family.has_lm_head(tensors) or architecture == family.lm_class)
@@ -83,27 +122,55 @@ def read_transformers(files: Folder) -> Model:
         FormatError.require(theirs in tensors, f"{source} lacks the tensor {re.sub(r'#[0-9]', '', theirs)}")
         shape = family.their_shape(name, tuple(expected.shape), config)
         weights[name] = family.to_ours(name, check_tensor(tensors.pop(theirs), shape, theirs, source))
+    return fill_weights(model, weights, source), source, tensors
+
+
+def _architecture(settings: dict[str, Any]) -> str:
+    return str((settings.get("architectures") or [""])[0])
+
+
+def _check_left_over(
+    tensors: dict[str, Tensor], model: Model, family: Family, settings: dict[str, Any], source: Path
+) -> None:
+    """Each must be a copy of a weight, part of a head that the model is opened without, or known to be harmless."""
+    config, weights, harmless = model.network.config, model.weights(), family.harmless_tensors
+    tied = {family.output_matrix: _EMBEDDING, family.output_matrix.replace(".weight", ".bias"): "network.head.bias"}
+    tied = {theirs: ours for theirs, ours in tied.items() if ours in weights}
+    harmless += " *.r_[wrs]_bias" * config.tied_biases  # which were found to agree
+    harmless += f" {_TASK_HEADS}" * (model.head is None)
+    if not config.lm_head:
+        harmless += "".join(
+            f" {name}*" for name in (*family.lm_names.values(), family.output_matrix.removesuffix("weight"))
+        )
     for name, tensor in tensors.items():
         layer = re.search(r"\.(?:layers?|h)\.(\d+)\.", name)
         FormatError.require(
-            not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than {path} says"
+            not layer or int(layer[1]) < config.n_layers, f"{source} has {name}, a layer more than config.json says"
         )
-        untied = name == family.output_matrix and not torch.equal(tensor, weights[_EMBEDDING])
-        UnsupportedError.require(
-            not untied, f"{source}: {name} is not the token embedding; tie_word_embeddings = false is not supported"
-        )
-    unused = sorted(name for name in tensors if _TASK_TENSOR.match(name))
-    if unused and head is None and not any(ending in architecture for ending in HEAD_CLASSES.values()):
+        if name in tied and config.lm_head:
+            UnsupportedError.require(
+                torch.equal(tensor.float(), weights[tied[name]]),
+                f"{source}: {name} differs from the weight that it is tied to; "
+                "tie_word_embeddings = false is not supported",
+            )
+        else:
+            UnsupportedError.require(
+                matches(name, harmless),
+                f"{source} has the tensor {re.sub(r'#[0-9]', '', name)}, which permlm has no place for, "
+                "so its results could be wrong",
+            )
+    unused = sorted(name for name in tensors if matches(name, _TASK_OUTPUTS))
+    if unused and not any(ending in _architecture(settings) for ending in HEAD_CLASSES.values()):
         say(
-            f"{source} holds a task's head ({unused[0]}), which is left out because {path.name} names no class for "
+            f"{source} holds a task's head ({unused[0]}), which is left out because config.json names no class for "
             f'it. To use it, put one such as {family.class_prefix}{HEAD_CLASSES["sequence"]} under "architectures"'
         )
-    with fields_of(path):
-        stored = ours.get("embedding") and Embedding(**ours["embedding"])
-    # Few language models have these settings, so the hub's silence about them is worth no warning.
-    may_have = not ours and not head and (not config.lm_head or files.find("modules.json"))
-    model.embedding = read_embedding(files, config.causal) if may_have else stored or None
-    return fill_weights(model, weights, source)
+
+
+def _reads_before_pad(model: Model, pad: Any) -> bool:
+    """In transformers a decoder's head reads the last token that is not the pad token. Ours reads the last."""
+    reads_last = model.network.config.causal and model.head is not None and model.head.config.kind == "sequence"
+    return reads_last and model.tokenizer.templates.after[-1:] == [pad]
 
 
 def _with_stored_heads(model: Model, family: Family, tensors: dict[str, Tensor], source: Path) -> Model:
@@ -192,7 +259,8 @@ def write_transformers(model: Model, folder: Path) -> None:
             settings |= {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
     ours = {"format_version": FORMAT_VERSION, "tied_biases": config.tied_biases}
     settings |= {"model_type": family.model_type, "architectures": [architecture], "vocab_size": config.vocab_size}
-    settings |= {"pad_token_id": model.tokenizer.special.pad, "dtype": "float32"}
+    pad = pad_token_id(model)
+    settings |= {"pad_token_id": None if _reads_before_pad(model, pad) else pad, "dtype": "float32"}
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
     settings["permlm"] |= {"embedding": asdict(model.embedding)} if model.embedding else {}
 
@@ -219,5 +287,9 @@ def write_transformers(model: Model, folder: Path) -> None:
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", settings)
     write_foreign_tokenizer(model, folder)
+    write_embedding(model, folder)
+    if model.generation_config:
+        ids = {key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings}
+        write_json(folder / GENERATION_FILE, ids | model.generation_config)
     if not model.objective.sees_right and head is None and not config.causal:
         say("transformers has no left-to-right head for this network: use the export as an encoder")

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from permlm.console import Tally, excerpt
+from permlm.errors import UnsupportedError
 from permlm.runtime.batching import by_length, packed_batch
 from permlm.runtime.model import Embedding, Model
 from permlm.runtime.windows import empty_memory, overlapping, window_of
@@ -42,21 +43,30 @@ class Embedder:
         if pooling is not None:
             check_choice("pooling", pooling, Pooling)
         self.model, self.settings = model, Embedding(pooling) if pooling else model.embedding or Embedding()
+        self._follows_folder = self.settings is model.embedding
         self._unknown = UnknownTokens(model.tokenizer)
         limit = f"Cut to the model's max_seq_length of {self.settings.max_tokens} tokens (--pooling reads all):"
         self._cut = Tally(limit, "text")
 
     def texts(self, texts: Sequence[str]) -> np.ndarray:
         model, pooling = self.model, self.settings.pooling
-        rows, room = self._encoded(texts), _room(model)
+        UnsupportedError.require(
+            not self.settings.unfollowed,
+            f"permlm does not follow this sentence-transformers model's {', '.join(self.settings.unfollowed)}, so its "
+            "vectors would differ. --pooling gives those of its encoder alone",
+        )
+        rows, room, n_skipped = self._encoded(texts), _room(model), self._n_unpooled()
+        is_first = np.ones(len(texts), dtype=bool)
         pooled = np.full((len(texts), model.network.config.width), -np.inf if pooling == "max" else 0.0)
         counts = np.zeros((len(texts), 1))
-        for text, states, own, cls in _pieces(model, rows, with_cls=pooling == "cls"):
+        for text, states, own, cls in _pieces(model, rows, with_cls=pooling == "cls" or self._follows_folder):
+            start, is_first[text] = min(n_skipped, len(states) - 1) * is_first[text], False
             if pooling == "cls":
-                states = states[:0] if cls is None else states[cls, None]
+                states = states[:0] if cls is None else states[max(cls, start), None]
             elif len(rows[text]) > room:
-                states = states[own]
-            # Else [CLS] and [SEP] count too, as they do in sentence-transformers.
+                states = states[max(own.start, start) : own.stop]
+            else:  # [CLS] and [SEP] count too, as they do in sentence-transformers
+                states = states[start:]
             if pooling == "max":
                 pooled[text], counts[text] = np.maximum(pooled[text], states.amax(0).numpy()), 1
             else:
@@ -81,10 +91,22 @@ class Embedder:
         self._unknown.report()
         self._cut.report()
 
+    def _prompted(self, text: str) -> str:
+        text = self.settings.prompt + check_text(text, "a text")
+        return text.lower() if self.settings.lower_case else text
+
+    def _n_unpooled(self) -> int:
+        """The prompt's tokens and the start token, where the model leaves them out of its pooling."""
+        if self.settings.include_prompt or not self.settings.prompt:
+            return 0
+        tokenizer = self.model.tokenizer
+        ids = tokenizer.pack(tokenizer.encode(self._prompted(""))).ids
+        return len(ids) - bool(tokenizer.templates.after)
+
     def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer, limit = self.model.tokenizer, self.settings.max_tokens
-        texts = [check_text(text, "a text").lower() for text in texts] if self.settings.lower_case else texts
-        rows, n_added = tokenizer.encode_batch(texts), len(tokenizer.pack([]).ids)
+        texts = [self._prompted(text) for text in texts]
+        rows, n_added = tokenizer.encode_batch(texts), _n_added(self.model)
         for text, ids in zip(texts, rows, strict=True):
             if limit and len(ids) + n_added > limit:
                 self._cut.add(excerpt(text))
@@ -93,8 +115,12 @@ class Embedder:
         return rows
 
 
+def _n_added(model: Model) -> int:
+    return len(model.tokenizer.templates.single) - 1
+
+
 def _room(model: Model) -> int:
-    return window_of(model) - len(model.tokenizer.pack([]).ids)
+    return window_of(model) - _n_added(model)
 
 
 def _pieces(model: Model, rows: Sequence[list[int]], with_cls: bool) -> Iterator[_Piece]:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from permlm.console import excerpt, report, say
 from permlm.errors import UnsupportedError
+from permlm.formats.generation_config import GenerationConfig
 from permlm.inference.sampling import Sampling
 from permlm.model.batch import Batch
 from permlm.model.decoding import DecodeState
@@ -27,6 +29,8 @@ BATCH_ROWS = 16
 _LONGEST_LOOP, _LOOP_TOKENS = 12, 6  # a loop is at least three rounds, and this many tokens
 _LOOPED = "Greedy generation fell into a loop (--temperature 0.8 or --repetition-penalty 1.5 helps) in"
 _DECODED_AGAIN = 8  # tokens, which are all that the spelling of the next one depends on
+_BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+_MOST_BYTES = 4  # of a character
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ class _Row:
     written: list[int] = field(default_factory=list)
     done: bool = False
 
-    def take(self, token: int, ends: set[int]) -> None:
+    def take(self, token: int, ends: set[int], textless: frozenset[int]) -> None:
+        """A model may end its texts with a token that is text itself, such as a line break."""
         self.done = token in ends
-        if not self.done:
+        if not (self.done and token in textless):
             self.tokens.append(token)
             self.ranks.append(self.ranks[-1] + 1 if self.ranks else 1)
             self.written.append(token)
@@ -72,8 +77,11 @@ class Generator:
     min_tokens: int = 1
     suffix: str | None = None
     reencode_every: int | None = None
+    text_only: bool = True  # of the tokens that stand for no text, only an end token is written
 
     def __post_init__(self) -> None:
+        own = GenerationConfig.of(self.model.generation_config, self.model.network.config.vocab_size)
+        object.__setattr__(self, "sampling", replace(self.sampling, defaults=own))
         check_number("max_tokens", self.max_tokens, 0, MAX_TOKENS)
         check_number("min_tokens", self.min_tokens, 0, MAX_TOKENS)
         if self.reencode_every is not None:
@@ -101,18 +109,30 @@ class Generator:
         row, first, shown = self._row(prompt), 0, ""  # `shown` is the text of the tokens from `first` on
         report_unknown(self.model.tokenizer, [prompt, self.ending])
         for _ in self._write([row]):
-            # The bytes of an unfinished character, and a space that the next token may close up, have to wait.
-            text = self._spelled(prompt, row.written[first:]).rstrip("\ufffd' ")
+            # A space or an apostrophe that the next token may close up has to wait.
+            text = self._spelled(prompt, row.written[first:]).rstrip("' ")
             if text.startswith(shown) and text != shown:
                 yield text[len(shown) :]
                 shown = text
                 # Decoding everything again for each token would take quadratic time.
                 if len(row.written) - first > 4 * _DECODED_AGAIN:
-                    recent = self._spelled(prompt, row.written[-_DECODED_AGAIN:]).rstrip("\ufffd' ")
-                    first, shown = (len(row.written) - _DECODED_AGAIN, recent) if recent else (first, shown)
+                    first, shown = self._recent(prompt, row.written) or (first, shown)
         if rest := self._spelled(prompt, row.written[first:])[len(shown) :]:
             yield rest
         report(_LOOPED, "text", [loop] if (loop := self._loop(row)) else [])
+
+    def _recent(self, prompt: str, ids: list[int]) -> tuple[int, str] | None:
+        """Where the last few tokens start, at a whole character, and their text."""
+        for first in range(len(ids) - _DECODED_AGAIN, 0, -1)[:_MOST_BYTES]:
+            text = self._spelled(prompt, ids[first:]).rstrip("' ")
+            if text and not text.startswith(_BROKEN):
+                return first, text
+        return None
+
+    def tokens_after(self, ids: list[int]) -> Iterator[list[int]]:
+        """All the tokens written so far, after each step. Nothing is added to `ids`."""
+        row = _Row(self.sampling.generator(""), list(ids), [0] * len(ids))
+        return (row.written for _ in self._write([row]))
 
     def _loop(self, row: _Row) -> str | None:
         """What a greedy text ends by repeating, if anything."""
@@ -129,7 +149,12 @@ class Generator:
         return " " * (self.model.tokenizer.spaces != "tokens" and is_word_character(suffix[:1])) + suffix
 
     def _spelled(self, prompt: str, ids: list[int]) -> str:
+        """The text of the tokens, up to its last whole character."""
         text = self.model.tokenizer.continuation(ids)
+        if text.endswith(_BROKEN):
+            # Some tokenizers also break the whole characters that share a run of bytes with an unfinished one.
+            shorter = (self.model.tokenizer.continuation(ids[:-n]) for n in range(1, _MOST_BYTES))
+            text = max((spelling.rstrip(_BROKEN) for spelling in (text, *shorter)), key=len)
         has_space = not prompt or prompt[-1].isspace()
         return text.lstrip(" ") if has_space and self.model.tokenizer.spaces != "tokens" else text
 
@@ -142,22 +167,21 @@ class Generator:
     def _write(self, rows: list[_Row]) -> Iterator[None]:
         """Yields after each token."""
         model, special = self.model, self.model.tokenizer.special
-        knows_ends = model.pretraining.text_end is not None or model.network.config.causal
-        ends = {special.line_end, special.document_end} if knows_ends and not self.suffix else set()
-        text_V = model.ordinary_tokens()
-        text_or_end_V = text_V.clone()
-        text_or_end_V[list(ends)] = True
+        ends = self._ends()
+        after_V, before_V = self._allowed(ends)
+        min_tokens = max(self.min_tokens, self.sampling.defaults.min_new_tokens)
         for stretch in self._stretches():
             live = [row for row in rows if not row.done]
             with model.evaluating():
                 decoder = model.decoder([self._state(row, stretch) for row in live], self._memory(live))
             for step in stretch.steps:
-                allowed_V = text_or_end_V if step >= self.min_tokens else text_V
                 with model.evaluating():
-                    log_probs_BV = model.log_probs(decoder.states_BD).masked_fill(~allowed_V, -math.inf)
-                for row, log_probs_V in zip(live, log_probs_BV, strict=True):
+                    logits_BV = model.network.logits(decoder.states_BD).float()
+                banned_V = ~(after_V if step >= min_tokens else before_V)
+                for row, logits_V in zip(live, logits_BV, strict=True):
                     if not row.done:
-                        row.take(self.sampling.choose(log_probs_V, row.tokens, row.rng), ends)
+                        log_probs_V = self.sampling.log_probs(logits_V, row.tokens).masked_fill(banned_V, -math.inf)
+                        row.take(self.sampling.choose(log_probs_V, row.tokens, row.rng), ends, special.all)
                 yield
                 if all(row.done for row in live):
                     return
@@ -165,6 +189,23 @@ class Generator:
                     chosen = [special.pad if row.done else row.tokens[-1] for row in live]
                     with model.evaluating():
                         decoder.advance(torch.tensor(chosen, device=model.network.device))
+
+    def _ends(self) -> set[int]:
+        model, special = self.model, self.model.tokenizer.special
+        is_decoder = model.network.config.causal
+        if self.suffix or not (is_decoder or model.pretraining.text_end is not None):
+            return set()
+        # XLNet's folders name an end token that it was never trained on.
+        return {special.line_end, special.document_end, *(self.sampling.defaults.end_tokens if is_decoder else ())}
+
+    def _allowed(self, ends: set[int]) -> tuple[Tensor, Tensor]:
+        """[V] twice: the tokens that may be written once the text may end, and before that."""
+        before_V = self.model.ordinary_tokens() | (not self.text_only)
+        after_V = before_V.clone()
+        after_V[list(ends)], before_V[list(ends)] = True, False
+        for allowed_V in (after_V, before_V):
+            allowed_V[list(self.sampling.defaults.suppress_tokens)] = False
+        return after_V, before_V
 
     def _stretches(self) -> Iterator[_Stretch]:
         """Each fills at most half a window. They depend on no row, so neither does a row's text on its batch."""

@@ -3,12 +3,13 @@
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from permlm.formats.generation_config import GenerationConfig
 from permlm.settings import check_number
 
 
@@ -20,7 +21,8 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
+    defaults: GenerationConfig = field(default_factory=GenerationConfig)  # the model's, for options that are not given
 
     def __post_init__(self) -> None:
         bounds = {"temperature": (0, 1000), "top_k": (1, math.inf), "top_p": (1e-9, 1), "seed": (0, math.inf)}
@@ -36,17 +38,28 @@ class Sampling:
         """Each prompt has its own, so that its result does not depend on the others."""
         return np.random.default_rng(None if self.seed is None else [self.seed, zlib.crc32(prompt.encode())])
 
+    def log_probs(self, logits_V: Tensor, earlier: Sequence[int]) -> Tensor:
+        """A model's own repetition penalty was chosen for transformers, which applies it to the logits."""
+        if self.repetition_penalty is None and (penalty := self.defaults.repetition_penalty) != 1 and earlier:
+            logits_V, seen = logits_V.clone(), list(set(earlier))
+            logits_V[seen] = torch.where(logits_V[seen] < 0, logits_V[seen] * penalty, logits_V[seen] / penalty)
+        return logits_V.log_softmax(0)
+
     def choose(self, log_probs_V: Tensor, earlier: Sequence[int], rng: np.random.Generator) -> int:
-        if self.repetition_penalty != 1 and earlier:
+        if self.repetition_penalty not in (None, 1) and earlier:
             log_probs_V = log_probs_V.clone()
             log_probs_V[list(set(earlier))] *= self.repetition_penalty  # they are negative, so this lowers them
         if self.is_greedy:
             return int(log_probs_V.argmax())
-        log_probs_V = log_probs_V.cpu().double()
-        weights_V = ((log_probs_V - log_probs_V.max()) / (self.temperature or 1.0)).softmax(0)
-        if self.top_k or self.top_p:
-            best, tokens = weights_V.topk(min(self.top_k or len(weights_V), len(weights_V)))
-            kept = best.cumsum(0) - best < (self.top_p or math.inf) * best.sum()
+        own, log_probs_V = self.defaults, log_probs_V.cpu().double()
+        top_k, top_p = self.top_k or own.top_k, self.top_p or own.top_p
+        weights_V = ((log_probs_V - log_probs_V.max()) / (self.temperature or own.temperature or 1.0)).softmax(0)
+        if top_k or top_p < 1:
+            best, tokens = weights_V.topk(min(top_k or len(weights_V), len(weights_V)))
+            kept = best.cumsum(0) - best < (top_p if top_p < 1 else math.inf) * best.sum()
             weights_V = torch.zeros_like(weights_V).index_put_((tokens[kept],), best[kept])
+        return self.draw(weights_V * (weights_V >= own.min_p * weights_V.max()), rng)
+
+    def draw(self, weights_V: Tensor, rng: np.random.Generator) -> int:
         cumulative_V = weights_V.cumsum(0)
         return int(torch.searchsorted(cumulative_V, rng.random() * cumulative_V[-1], right=True))

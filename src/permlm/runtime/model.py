@@ -69,10 +69,21 @@ class Embedding:
     normalise: bool = False
     max_tokens: int | None = None  # after which a text is cut, counting [CLS] and [SEP]
     lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None  # of the prompt that goes before every text
+    include_prompt: bool = True  # whether the prompt's tokens are pooled with the text's
+    similarity: str | None = None  # how vectors are meant to be compared
+    unfollowed: list[str] = field(default_factory=list)  # the model's settings that permlm lacks
+
+    @property
+    def prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name or "") or ""
 
     def __post_init__(self) -> None:
         FormatError.require(self.pooling in ("mean", "cls", "max"), f"unknown pooling {self.pooling!r}")
         FormatError.require(self.max_tokens is None or self.max_tokens > 0, "max_seq_length must be above 0")
+        has_prompt = self.default_prompt_name in (None, *self.prompts) and isinstance(self.prompt, str)
+        FormatError.require(has_prompt, f"default_prompt_name {self.default_prompt_name!r} names none of the prompts")
 
 
 @dataclass
@@ -85,6 +96,10 @@ class Model:
     dtype: torch.dtype = torch.float32  # of the arithmetic
     base: Base | None = None  # while adapters are trained over weights that have a name
     embedding: Embedding | None = None
+    # From a transformers folder, in its terms. The tokenizer's settings are those that only an export needs, such as
+    # the chat template.
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
     replays: bool = False  # its decoding steps, as CUDA graphs
     in_training: bool = False  # its weights change between evaluations, so no rounded copy of them is kept
 

@@ -61,4 +61,7 @@ def check_tensor(tensor: Tensor, shape: tuple[int, ...], name: str, source: obje
 def rebuilt(model: Model, config: NetworkConfig, weights: Mapping[str, Tensor]) -> Model:
     """The model under another configuration. Weights for which that has no place are left behind."""
     head = None if model.head is None else model.head.config
-    return fill_weights(skeleton(config, model.tokenizer, model.pretraining, head), weights, "the model")
+    new = skeleton(config, model.tokenizer, model.pretraining, head)
+    new.embedding = model.embedding
+    new.generation_config, new.tokenizer_config = model.generation_config, model.tokenizer_config
+    return fill_weights(new, weights, "the model")

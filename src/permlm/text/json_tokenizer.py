@@ -1,8 +1,9 @@
 """Tokenizers in the `tokenizer.json` format: those of the BERT family and decoders, and character vocabularies."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -10,6 +11,7 @@ import tokenizers
 from permlm.errors import FormatError
 from permlm.text.checks import check_text
 from permlm.text.scripts import close_up, is_unspaced, is_word_character
+from permlm.text.templates import Templates, decoder_templates, stored_templates
 from permlm.text.tokenizer import Specials, Tokenizer, Tokens
 
 
@@ -17,10 +19,19 @@ class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(
-        self, definition: bytes, source: object = "the tokenizer", decoder: Sequence[str] | None = None
+        self,
+        definition: bytes,
+        source: object = "the tokenizer",
+        decoder: Sequence[str] | None = None,
+        roles: Mapping[str, str] | None = None,
+        templates: Templates | None = None,
     ) -> None:
-        """`decoder` spells the start and the end token of a decoder's tokenizer."""
-        self.decoder = decoder
+        """`decoder` spells the start and the end token of a decoder's tokenizer.
+
+        `roles` spells any of "cls", "sep", "mask", "pad" and "unknown". Without it, and without `templates`, the
+        usual spellings are looked for, and they imply the usual templates.
+        """
+        self.decoder, self._roles, self._own_templates = decoder, dict(roles or {}), templates
         self._definition = definition  # kept as it is, so that the fingerprint outlives the library's version
         try:
             content = json.loads(definition)
@@ -33,16 +44,23 @@ class JsonTokenizer(Tokenizer):
             raise FormatError(f"{source} is not a valid tokenizer.json: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
+        for role, spelling in self._roles.items():
+            FormatError.require(self._id(spelling) is not None, f"{source} lacks its {role} token {spelling!r}")
         self.special = self._specials() if decoder is None else self._decoder_specials(source, *decoder)
         self.backend.encode_special_tokens = True  # meaning: as ordinary text
         self.vocab_size = max(self.backend.get_vocab().values()) + 1
+        if templates is not None:
+            self.templates = stored_templates(templates, self.vocab_size)
+        elif decoder is not None:
+            adds_start = self.backend.encode("").ids[:1] == [self.special.cls]
+            self.templates = decoder_templates([self.special.cls] * adds_start)
         if isinstance(self.backend.model, tokenizers.models.WordPiece):
             self.spaces = "dropped"
         else:
             self.spaces = "tokens" if isinstance(self.backend.decoder, tokenizers.decoders.Fuse) else "pieces"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._definition, "the tokenizer", self.decoder)
+        return type(self), (self._definition, "the tokenizer", self.decoder, self._roles, self._own_templates)
 
     def _id(self, *names: str) -> int | None:
         return next((token for name in names if (token := self.backend.token_to_id(name)) is not None), None)
@@ -53,11 +71,17 @@ class JsonTokenizer(Tokenizer):
             self.backend.add_special_tokens([names[-1]])
         return token
 
+    def _spellings(self, role: str, *usual: str) -> Sequence[str]:
+        return [self._roles[role]] if role in self._roles else usual
+
     def _specials(self) -> Specials:
-        mask, pad = self._ensure("[MASK]", "<mask>"), self._ensure("[PAD]", "<pad>")
-        unknown = self._id("[UNK]", "<unk>")
-        if self._id("[CLS]") is not None or (self._id("<cls>") is None and self._id("<s>") is not None):
-            cls, sep = self._ensure("[CLS]", "<s>"), self._ensure("[SEP]", "</s>")
+        mask = self._ensure(*self._spellings("mask", "[MASK]", "<mask>"))
+        pad = self._ensure(*self._spellings("pad", "[PAD]", "<pad>"))
+        unknown = self._id(*self._spellings("unknown", "[UNK]", "<unk>"))
+        starts_with_cls = self._id(*self._spellings("cls", "[CLS]")) is not None
+        if starts_with_cls or (self._id("<cls>") is None and self._id("<s>") is not None):
+            cls = self._ensure(*self._spellings("cls", "[CLS]", "<s>"))
+            sep = self._ensure(*self._spellings("sep", "[SEP]", "</s>"))
             special = Specials(unknown, cls, sep, pad, mask, sep, sep, frozenset())
             special = replace(special, layout="bert" if self.piece(cls) == "[CLS]" else "roberta")
         else:
@@ -73,18 +97,32 @@ class JsonTokenizer(Tokenizer):
         if start is None or end is None:
             raise FormatError(f"{source} lacks the start token {start_piece!r} or the end token {end_piece!r}")
         textless = {token for token, added in self.backend.get_added_tokens_decoder().items() if added.special}
-        unknown = self._id("<unk>") if self._id("<unk>") in textless else None
-        adds_start = self.backend.encode("").ids[:1] == [start]
-        return Specials(
-            unknown, start, end, end, end, end, end, frozenset(textless | {start, end}), "decoder", adds_start
-        )
+        unknown = self._id(*self._spellings("unknown", "<unk>"))
+        unknown = unknown if unknown in textless else None
+        return Specials(unknown, start, end, end, end, end, end, frozenset(textless | {start, end}), "decoder")
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | ({"format_version": 2, "decoder": list(self.decoder)} if self.decoder else {})
+        if not self._roles and self._own_templates is None:
+            return self._identity()
+        return self._identity() | {"format_version": 3, "roles": self._roles, "templates": self._own_templates}
+
+    def _identity(self) -> dict[str, Any]:
+        """Templates and padding are applied after tokens are stored, so stores and runs outlive a change in them."""
+        identity = super().settings() | ({"format_version": 2, "decoder": list(self.decoder)} if self.decoder else {})
+        roles = {role: self._roles[role] for role in ("cls", "sep", "mask") if role in self._roles}
+        return identity | ({"roles": roles} if roles else {})
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [check_text(text, "a text") for text in texts]
         return [row.ids for row in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_markup(self, text: str) -> list[int]:
+        """As transformers encodes: a special token that is spelled out in the text is that token."""
+        return self._finding_specials.encode(check_text(text, "a text"), add_special_tokens=False).ids
+
+    @cached_property
+    def _finding_specials(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
 
     def tokenize(self, text: str, *, continues: bool = False) -> Tokens:
         encoded = self.backend.encode(check_text(text, "a text"), add_special_tokens=False)
@@ -106,7 +144,7 @@ class JsonTokenizer(Tokenizer):
             if len(self.encode(spelling)) > 1 or self.special.unknown in self.encode(spelling):
                 whole_word = spaced and self.spaces == "dropped"
                 backend.add_tokens([tokenizers.AddedToken(spelling, single_word=whole_word)])
-        return JsonTokenizer(backend.to_str().encode(), decoder=self.decoder)
+        return JsonTokenizer(backend.to_str().encode(), "the tokenizer", self.decoder, self._roles, self._own_templates)
 
     def serialised(self) -> bytes:
         return self._definition

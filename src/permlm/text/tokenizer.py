@@ -16,12 +16,14 @@ from permlm.errors import SettingsError
 from permlm.storage import staged, write_json
 from permlm.text.normalise import Span
 from permlm.text.scripts import is_word_character
+from permlm.text.templates import FIRST, SECOND, Templates, usual_templates
 
 XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
 _KEPT_PATTERNS = 256
 SETTINGS_FILE = "permlm_tokenizer.json"
-# Version 2 adds a decoder's tokens. Any other tokenizer is written as version 1, and keeps its fingerprint.
-FORMAT_VERSION = 2
+# Version 2 adds a decoder's tokens, and version 3 special tokens and templates that are not the usual ones.
+# A tokenizer is written as the lowest version that holds it.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,8 @@ class Specials:
     line_end: int
     document_end: int
     all: frozenset[int]  # ids that stand for no text
-    layout: Literal["xlnet", "bert", "roberta", "decoder"] = "xlnet"
     # A decoder has only a start token, which is `cls`, and an end token, which serves for all the rest.
-    adds_start: bool = False  # whether its own tokenizer puts the start token before a text
+    layout: Literal["xlnet", "bert", "roberta", "decoder"] = "xlnet"
 
 
 class Tokens(NamedTuple):
@@ -139,23 +140,27 @@ class Tokenizer(ABC):
         write_json(folder / SETTINGS_FILE, self.settings())
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.serialised() + repr(self.settings()).encode()).hexdigest()
+        return hashlib.sha256(self.serialised() + repr(self._identity()).encode()).hexdigest()
+
+    def _identity(self) -> dict[str, Any]:
+        """The settings on which stored tokens depend."""
+        return self.settings()
+
+    @cached_property
+    def templates(self) -> Templates:
+        return usual_templates(self.special.layout, self.special.cls, self.special.sep)
 
     def pack(self, first: Sequence[int], second: Sequence[int] | None = None) -> Packed:
         """Lay out one text or two with their separators, as the model was pretrained to see them."""
-        cls, sep, layout = self.special.cls, self.special.sep, self.special.layout
-        if layout == "decoder":  # as transformers lays them out, so that fine-tuned checkpoints carry over
-            lead = [cls] if self.special.adds_start else []
-            head, tail = [*lead, *first], [] if second is None else [*lead, *second]
-            ids = head + tail or [cls]
-            return Packed(ids, [0] * len(ids), (len(lead), len(head) + len(lead)), 0)
-        head = [*first, sep] if layout == "xlnet" else [cls, *first, sep]
-        joint = [sep] if layout == "roberta" else []
-        tail = [] if second is None else [*joint, *second, sep]
-        segments = [0] * len(head) + [int(layout != "roberta")] * len(tail)
-        if layout == "xlnet":
-            return Packed([*head, *tail, cls], [*segments, 2], (0, len(head)), len(segments))
-        return Packed(head + tail, segments, (1, len(head) + len(joint)), 0)
+        texts, ids, segments, starts = {FIRST: first, SECOND: () if second is None else second}, list[int](), [], [0, 0]
+        for token, segment in self.templates.single if second is None else self.templates.pair:
+            if token in texts:
+                starts[token == SECOND] = len(ids)
+            ids.extend(part := texts.get(token, [token]))
+            segments += [segment] * len(part)
+        if not ids:  # a decoder's empty text
+            ids, segments = [self.special.cls], [0]
+        return Packed(ids, segments, (starts[0], starts[1]), len(ids) - 1 if self.special.layout == "xlnet" else 0)
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:

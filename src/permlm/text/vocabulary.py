@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 from permlm.console import say
-from permlm.errors import DataError
+from permlm.errors import DataError, FormatError
 from permlm.settings import VocabularyOptions
 from permlm.storage import fields_of, read_bytes, read_versioned
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -33,7 +33,11 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if settings["file"] is None:
         return NoTokenizer(folder)
     if rules is None:
-        return JsonTokenizer(read_bytes(path := folder / JsonTokenizer.file_name), path, settings.get("decoder"))
+        definition = read_bytes(path := folder / JsonTokenizer.file_name)
+        try:
+            return JsonTokenizer(definition, path, *map(settings.get, ("decoder", "roles", "templates")))
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"{folder / SETTINGS_FILE}: {error}") from error
     return SentencePieceTokenizer(read_bytes(path := folder / SentencePieceTokenizer.file_name), rules, path)
 
 

@@ -7,6 +7,7 @@ from permlm.formats.families.family import (
     SIMPLE_SPAN_HEAD,
     USUAL_SIZES,
     Family,
+    Settings,
     read_activation,
     require_plain_head,
     require_settings,
@@ -38,6 +39,9 @@ class Bert(Family):
         "head_transform": True,
     }
     head_style: ClassVar = {"summary": "first"}
+    tokenizer_class = "BertTokenizer"
+    harmless_settings = "directionality pooler_*"  # from the authors' code, which never read them
+    harmless_tensors = "*.embeddings.position_ids *.embeddings.token_type_ids *.pooler.dense.* cls.seq_relationship.*"
     class_prefix = "Bert"
     lm_class = "BertForMaskedLM"
     body = "bert"
@@ -61,9 +65,8 @@ class Bert(Family):
     activation_key: ClassVar = "hidden_act"
     dropout_keys: ClassVar = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
-        supported = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
-        require_settings(settings, supported | {"pruned_heads": {}})
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        require_settings(settings, {"position_embedding_type": "absolute"})
         sizes = {ours: settings[theirs] for ours, theirs in self.keys.items()}
         return self.config(
             **sizes,
@@ -83,7 +86,7 @@ class Bert(Family):
         settings |= {"type_vocab_size": config.n_segments, "layer_norm_eps": config.norm_eps}
         return settings | {self.activation_key: ACTIVATION_NAMES[config.activation]}
 
-    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         return Pretraining("mlm", seq_len=config.max_positions)
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from permlm.errors import UnsupportedError
-from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, require_plain_head
+from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings, require_plain_head
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
@@ -31,9 +31,13 @@ class DecoderFamily(Family):
         UnsupportedError.require(not head or head.kind != "choice", f"its {self.class_prefix} has no head for choices")
 
     def write_extras(self, model: Model, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        settings |= {"bos_token_id": model.tokenizer.special.cls, "eos_token_id": model.tokenizer.special.sep}
+        special = model.tokenizer.special
+        settings |= {
+            "bos_token_id": special.cls,
+            "eos_token_id": model.generation_config.get("eos_token_id", special.sep),
+        }
 
-    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         return Pretraining("clm", seq_len=min(config.max_positions, 512))
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """DistilBERT as transformers stores it: BERT without segments."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from permlm.formats.families.bert import EMBEDDING_NAMES, Bert
+from permlm.formats.families.family import Settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.text.tokenizer import Tokenizer
@@ -11,7 +12,9 @@ from permlm.text.tokenizer import Tokenizer
 
 class DistilBert(Bert):
     model_type = "distilbert"
+    architecture: ClassVar = Bert.architecture | {"n_segments": 0}
     head_style: ClassVar = {"summary": "first", "summary_activation": "relu"}
+    harmless_settings = "sinusoidal_pos_embds tie_weights_"  # the sinusoids are among the weights
     class_prefix = "DistilBert"
     lm_class = "DistilBertForMaskedLM"
     body = "distilbert"
@@ -40,7 +43,7 @@ class DistilBert(Bert):
     activation_key: ClassVar = "activation"
     dropout_keys: ClassVar = ("dropout", "attention_dropout")
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         return replace(super().read_config(settings, tokenizer, lm_head), n_segments=0, norm_eps=1e-12)
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:

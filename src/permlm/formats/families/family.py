@@ -2,16 +2,21 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from permlm.errors import UnsupportedError
+from permlm.formats.generation_config import IN_MODEL_CONFIG
+from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
+
+Settings = Mapping[str, Any]
 
 ACTIVATIONS = {
     "relu": "relu",
@@ -39,12 +44,34 @@ HEAD_CLASSES = {
     "span": "ForQuestionAnswering",
 }
 
+# The settings that any family may have, and that leave the network's mathematics as it is.
+_HARMLESS = " ".join(
+    [
+        "model_type architectures permlm id2label label2id num_labels problem_type",  # read with the weights
+        "tokenizer_class *_token_id *_token_ids",  # read with the tokenizer
+        IN_MODEL_CONFIG,
+        "tie_word_embeddings",  # an output matrix that is not the embedding is found among the tensors
+        "*dropout* *pdrop initializer_* gradient_checkpointing",  # of training
+        "dtype torch_dtype use_bfloat16 use_cache chunk_size_feed_forward attn_implementation torchscript",
+        "return_dict* output_attentions output_hidden_states output_past output_scores tf_legacy_loss",
+        "transformers_version name_or_path model_name finetuning_task task_specific_params prefix tie_encoder_decoder",
+        # For other programs
+        "transformers.js_config unsloth_* sentence_transformers sbert_ce_default_activation_function",
+    ]
+)
+_NEUTRAL = {"is_decoder": False, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+
 
 class Family(ABC):
     model_type: ClassVar[str]
     architecture: ClassVar[dict[str, Any]]  # the fields of NetworkConfig that all its members share
     head_style: ClassVar[dict[str, Any]] = {}  # likewise of HeadConfig
     pads_left: ClassVar[bool] = False  # in transformers, whose heads then take the last token
+    tokenizer_class: ClassVar[str]  # where the folder names none
+    # What its folders may hold besides the settings that `read_config` looks up and the tensors that we name. Anything
+    # else is refused. These are lists of names, with * as a wildcard.
+    harmless_settings: ClassVar[str] = ""
+    harmless_tensors: ClassVar[str] = ""
     class_prefix: ClassVar[str]
     lm_class: ClassVar[str]
     body: ClassVar[str]  # the prefix of the encoder's tensors in a model with a head
@@ -58,7 +85,7 @@ class Family(ABC):
     lm_names: ClassVar[dict[str, str]]
 
     @abstractmethod
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig: ...
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig: ...
 
     @abstractmethod
     def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]: ...
@@ -67,13 +94,19 @@ class Family(ABC):
     def head_names(self, head: HeadConfig) -> dict[str, str]: ...
 
     @abstractmethod
-    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         """How weights that permlm did not train were pretrained."""
+
+    def check_settings(self, values: Settings, tokenizer: Tokenizer) -> None:
+        """Refuse every setting that permlm neither follows nor knows to be harmless."""
+        settings = StrictSettings(values)
+        causal = self.read_config(settings, tokenizer, lm_head=False).causal
+        refuse(settings.unfollowed(f"{_HARMLESS} {self.harmless_settings}", _NEUTRAL | {"is_causal": causal}))
 
     def config(self, **values: Any) -> NetworkConfig:
         return NetworkConfig(family=self.model_type, **self.architecture | values)
 
-    def read_head_style(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def read_head_style(self, settings: Settings) -> dict[str, Any]:
         return self.head_style
 
     def body_of(self, architecture: str) -> str:
@@ -127,7 +160,7 @@ class Family(ABC):
         return ours and names[ours].format(layer and layer[0]) + pattern.removeprefix(ours)
 
 
-def read_activation(settings: dict[str, Any], key: str, default: str = "gelu") -> Any:
+def read_activation(settings: Settings, key: str, default: str = "gelu") -> Any:
     name = settings.get(key, default)
     UnsupportedError.require(name in ACTIVATIONS, f"{key} {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
@@ -135,11 +168,11 @@ def read_activation(settings: dict[str, Any], key: str, default: str = "gelu") -
 
 def read_rotary_base(parameters: dict[str, Any] | None, scaling: dict[str, Any] | None, default: float) -> float:
     """Newer configurations have `rope_parameters`; older ones `rope_scaling`, and the base beside it."""
-    for key, found in {"rope_parameters": parameters, "rope_scaling": scaling}.items():
-        kind = found and found.get("rope_type", found.get("type"))
-        require_settings({f"{key}.rope_type": kind or None}, {f"{key}.rope_type": "default"})
-        require_settings(found or {}, {"partial_rotary_factor": 1.0})
-    return float((parameters or {}).get("rope_theta", default))
+    for key, found in {"rope_parameters": parameters or {}, "rope_scaling": scaling or {}}.items():
+        neutral = {f"{key}.rope_type": "default", f"{key}.type": "default", f"{key}.partial_rotary_factor": 1}
+        settings = StrictSettings({f"{key}.{name}": value for name, value in found.items()})
+        refuse(settings.unfollowed("*.rope_theta", neutral))
+    return float((scaling or parameters or {}).get("rope_theta", default))
 
 
 def read_local_layers(layer_types: list[str], n_layers: int) -> tuple[int, ...]:
@@ -165,7 +198,7 @@ def require_plain_head(head: HeadConfig | None, class_prefix: str, *summaries: s
         )
 
 
-def require_settings(settings: dict[str, Any], supported: dict[str, Any]) -> None:
+def require_settings(settings: Settings, supported: dict[str, Any]) -> None:
     for key, value in supported.items():
         found = settings.get(key)
         UnsupportedError.require(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from permlm.formats.families.decoder import DecoderFamily
-from permlm.formats.families.family import ACTIVATION_NAMES, read_activation, require_settings
+from permlm.formats.families.family import ACTIVATION_NAMES, Settings, read_activation, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.text.tokenizer import Tokenizer
@@ -32,6 +32,10 @@ class Gpt2(DecoderFamily):
         "attention_bias": True,
         "attention_output_bias": True,
     }
+    tokenizer_class = "GPT2Tokenizer"
+    # The summary is that of a head for choices, which is left out. transformers no longer reads the last three.
+    harmless_settings = "is_decoder reorder_and_upcast_attn summary_* n_ctx n_special predict_special_tokens"
+    harmless_tensors = "*.attn.bias *.attn.masked_bias multiple_choice_head.*"  # the first two are its causal mask
     class_prefix = "GPT2"
     lm_class = "GPT2LMHeadModel"
     body = "transformer"
@@ -50,9 +54,8 @@ class Gpt2(DecoderFamily):
         "final_norm": "ln_f",
     }
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         require_settings(settings, {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False})
-        require_settings(settings, {"add_cross_attention": False, "pruned_heads": {}})
         sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
         return self.config(
             **sizes,

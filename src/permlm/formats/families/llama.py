@@ -7,6 +7,7 @@ from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     HEAD_CLASSES,
     USUAL_SIZES,
+    Settings,
     read_activation,
     read_rotary_base,
     require_settings,
@@ -25,6 +26,10 @@ class Llama(DecoderFamily):
         "ff_bias": False,
     }
     finetuning_dropout = 0.0
+    tokenizer_class = "LlamaTokenizer"
+    # Where a family does not heed a switch for biases, any bias is refused as a tensor.
+    harmless_settings = "is_decoder is_llama_config pretraining_tp attention_bias mlp_bias"
+    harmless_tensors = "*.rotary_emb.inv_freq"  # transformers works them out again
     class_prefix = "Llama"
     lm_class = "LlamaForCausalLM"
     body = "model"
@@ -50,7 +55,7 @@ class Llama(DecoderFamily):
     default_head_width: ClassVar[int | None] = None
     span_body: ClassVar = "transformer"  # the name of the body under a head for questions
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         require_settings(settings, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
         sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
         base = settings.get("rope_theta", 10_000)
@@ -82,7 +87,7 @@ class Llama(DecoderFamily):
             "tie_word_embeddings": config.tied_output,
         }
 
-    def read_window(self, settings: dict[str, Any], n_layers: int) -> dict[str, Any]:
+    def read_window(self, settings: Settings, n_layers: int) -> dict[str, Any]:
         return {}
 
     def write_window(self, config: NetworkConfig) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     USUAL_SIZES,
     Family,
+    Settings,
     read_activation,
     read_local_layers,
     read_rotary_base,
@@ -15,6 +16,7 @@ from permlm.formats.families.family import (
     require_settings,
     write_layer_types,
 )
+from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
@@ -50,6 +52,14 @@ class ModernBert(Family):
     }
     head_style: ClassVar = {"summary": "mean", "pooler": False, "transform": True}
     finetuning_dropout = 0.0
+    tokenizer_class = "PreTrainedTokenizerFast"
+    harmless_settings = " ".join(
+        [
+            "classifier_pooling",  # read with the head
+            "position_embedding_type layer_norm_eps",  # published, but never read by transformers
+            "deterministic_flash_attn reference_compile repad_logits_with_grad sparse_pred*",  # of speed
+        ]
+    )
     class_prefix = "ModernBert"
     lm_class = "ModernBertForMaskedLM"
     body = "model"
@@ -77,14 +87,16 @@ class ModernBert(Family):
         "head.norm": "head.norm",
     }
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         require_settings(settings, {"classifier_activation": settings.get("hidden_activation", "gelu")})
+        require_settings(settings, {"causal_mask": False})
         sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
         n_layers, every = min(sizes["n_layers"], 1001), settings.get("global_attn_every_n_layers", 3)
         kinds = settings.get("layer_types") or [
             "sliding_attention" if n % every else "full_attention" for n in range(n_layers)
         ]
         rotary, scaling = settings.get("rope_parameters") or {}, settings.get("rope_scaling")
+        refuse(StrictSettings(rotary).unfollowed("full_attention sliding_attention"))
         far = read_rotary_base(rotary.get("full_attention"), scaling, settings.get("global_rope_theta", 160_000))
         near = read_rotary_base(
             rotary.get("sliding_attention"), scaling, settings.get("local_rope_theta", 10_000) or far
@@ -122,13 +134,13 @@ class ModernBert(Family):
         settings |= dict.fromkeys(["bos_token_id", "cls_token_id"], special.cls)
         settings |= dict.fromkeys(["eos_token_id", "sep_token_id"], special.sep)
 
-    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         return Pretraining("mlm", seq_len=min(config.max_positions, 512))
 
     def has_lm_head(self, tensors: dict[str, Tensor]) -> bool:
         return any(name.startswith("decoder.") for name in tensors)  # every task's head has the transform too
 
-    def read_head_style(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def read_head_style(self, settings: Settings) -> dict[str, Any]:
         return self.head_style | {"summary": "mean" if settings.get("classifier_pooling") == "mean" else "first"}
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:

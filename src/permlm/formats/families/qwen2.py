@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from permlm.formats.families.family import read_local_layers, write_layer_types
+from permlm.formats.families.family import Settings, read_local_layers, require_settings, write_layer_types
 from permlm.formats.families.llama import Llama
 from permlm.model.config import NetworkConfig
 
@@ -11,11 +11,14 @@ from permlm.model.config import NetworkConfig
 class Qwen2(Llama):
     model_type = "qwen2"
     architecture: ClassVar = Llama.architecture | {"attention_bias": True}
+    tokenizer_class = "Qwen2Tokenizer"
+    harmless_settings = f"{Llama.harmless_settings} max_window_layers layer_types"  # both are read if it has windows
     class_prefix = "Qwen2"
     lm_class = "Qwen2ForCausalLM"
     switches: ClassVar = {}
 
-    def read_window(self, settings: dict[str, Any], n_layers: int) -> dict[str, Any]:
+    def read_window(self, settings: Settings, n_layers: int) -> dict[str, Any]:
+        require_settings(settings, {"use_mrope": False})
         window = settings.get("sliding_window", 4096)  # which counts the token itself
         if not (settings.get("use_sliding_window") and window):
             return {}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.formats.families.bert import Bert
-from permlm.formats.families.family import require_settings
+from permlm.formats.families.family import Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model
@@ -18,6 +18,7 @@ class Roberta(Bert):
     """Its positions count from 2: the first two rows of its table belong to padding."""
 
     model_type = "roberta"
+    tokenizer_class = "RobertaTokenizer"
     class_prefix = "Roberta"
     lm_class = "RobertaForMaskedLM"
     body = "roberta"
@@ -28,7 +29,7 @@ class Roberta(Bert):
         "head.norm": "lm_head.layer_norm",
     }
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         # Its language-model head always uses GELU, whatever the layers use.
         require_settings(settings, {"pad_token_id": 1} | ({"hidden_act": "gelu"} if lm_head else {}))
         config = super().read_config(settings, tokenizer, lm_head)

@@ -5,5 +5,6 @@ from permlm.formats.families.roberta import Roberta
 
 class XlmRoberta(Roberta):
     model_type = "xlm-roberta"
+    tokenizer_class = "XLMRobertaTokenizer"
     class_prefix = "XLMRoberta"
     lm_class = "XLMRobertaForMaskedLM"

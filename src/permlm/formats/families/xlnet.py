@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from permlm.errors import UnsupportedError
-from permlm.formats.families.family import ACTIVATION_NAMES, SIMPLE_SPAN_HEAD, Family, read_activation, require_settings
+from permlm.formats.families.family import (
+    ACTIVATION_NAMES,
+    SIMPLE_SPAN_HEAD,
+    Family,
+    Settings,
+    read_activation,
+    require_settings,
+)
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.runtime.model import Model, Pretraining
@@ -15,7 +22,7 @@ from permlm.text.tokenizer import Tokenizer
 _SIZES = {"n_layers": "n_layer", "width": "d_model", "n_heads": "n_head", "ff_width": "d_inner"}
 
 
-def refuse_other_mathematics(settings: dict[str, Any]) -> None:
+def refuse_other_mathematics(settings: Settings) -> None:
     require_settings(settings, {"attn_type": "bi", "bi_data": False, "same_length": False})
 
 
@@ -27,6 +34,11 @@ class XLNet(Family):
     model_type = "xlnet"
     architecture: ClassVar = {}  # the defaults
     pads_left = True
+    tokenizer_class = "XLNetTokenizer"
+    # The summary is read with the head, and the rest concerns memory and the search for answers. Each layer's biases
+    # are stored, whether or not they were tied.
+    harmless_settings = "summary_* mem_len reuse_len use_mems_* start_n_top end_n_top untie_r n_token"
+    harmless_tensors = "*.mask_emb"  # unused without a language-model head
     class_prefix = "XLNet"
     lm_class = "XLNetLMHeadModel"
     body = "transformer"
@@ -50,7 +62,7 @@ class XLNet(Family):
     }
     lm_names: ClassVar = {"head.bias": "lm_loss.bias"}
 
-    def read_config(self, settings: dict[str, Any], tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
         refuse_other_mathematics(settings)
         sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
         clamp_len = settings.get("clamp_len") or -1
@@ -76,11 +88,12 @@ class XLNet(Family):
             "summary_type": head.summary if head else "last",
         }
 
-    def read_head_style(self, settings: dict[str, Any]) -> dict[str, Any]:
-        require_settings(settings, {"summary_use_proj": True, "summary_activation": "tanh"})
+    def read_head_style(self, settings: Settings) -> dict[str, Any]:
+        for key, value in {"summary_use_proj": True, "summary_activation": "tanh"}.items():
+            require_settings({key: settings.get(key, value) or False}, {key: value})  # null switches each off
         return {"summary": {"cls_index": "last"}.get(summary := settings.get("summary_type", "last"), summary)}
 
-    def pretraining(self, config: NetworkConfig, settings: dict[str, Any]) -> Pretraining:
+    def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         return Pretraining("plm", mem_len=settings.get("mem_len") or 384)
 
     def head_class(self, head: HeadConfig) -> str:
