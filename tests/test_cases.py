@@ -313,3 +313,22 @@ def test_invisible_characters_cut_no_word_and_start_no_span():
 def test_the_score_for_ranking_passages_puts_the_irrelevant_one_last():
     rows = from_hub("distilbert/distilbert-base-cased-distilled-squad").predict_file(CASES / "rank-passages.jsonl")
     assert max(rows, key=lambda row: row.result["no_answer_score"]).fields["context"] == "Bananas."
+
+
+def test_the_harness_scores_a_continuation_whose_token_would_span_its_context():
+    from test_harness import HarnessModel, asked
+
+    rows, lm = json_rows((CASES / "harness-merged-token.jsonl").read_text()), from_hub("openai-community/gpt2")
+    found = HarnessModel(lm).loglikelihood(asked(*((row["context"], row["continuation"]) for row in rows)))
+    morning, more, junk = (log_prob for log_prob, _ in found)
+    assert 0 > morning > more > junk
+    ids = lm.tokenizer.encode("good mor") + lm.tokenizer.encode("ning")
+    close(morning, lm.log_probs(ids, [2])[0, ids[2]], 1e-4)
+
+
+def test_generation_ends_at_a_whole_character():
+    lm, prompt = from_hub("HuggingFaceTB/SmolLM2-135M"), (CASES / "cut-character.txt").read_text("utf-8").strip()
+    whole = lm.generate(prompt)
+    assert whole and "\ufffd" not in whole and "".join(lm.stream(prompt)) == whole
+    texts = [lm.generate(prompt, max_tokens) for max_tokens in range(1, 6)]
+    assert all(map(whole.startswith, texts)) and len(set(texts)) < len(texts)  # some token left a character unfinished
