@@ -22,7 +22,7 @@ from permlm.tasks.common.registry import read_examples, task_named
 
 
 def read(path, *_):
-    deque(input_texts(path, ReadOptions(), None, None), 0)
+    deque(input_texts(path, ReadOptions(), None), 0)
 
 
 def train_on(task):

@@ -1,7 +1,7 @@
 """A program written against the first release (commit 2fa1bec), through its public interface alone.
 
 `stored/v1-runs.tar.xz` holds small models of each family, the runs that `stop_runs` left under that release, and what
-`answers` then gave there, as answers.json. That release ran with PERMLM_NATIVE=0.
+`answers` then gave there, as answers.json. That release ran with PERMLM_NATIVE=0. `end=True` is an upgrade step.
 """
 
 import itertools
@@ -49,7 +49,7 @@ def _of_language_model(lm, name):
     batch = permlm.Batch(torch.tensor([ids]), torch.tensor([[0, 0, 2, 0, 1, 0, 3, 0]]), torch.tensor([[4, 2, 6]]))
     memory = permlm.Memory.empty(lm.network.config, 1, 4) if lm.network.config.relative else None
     return {
-        "scores": [lm.score(TEXT, method, context="milk", orders=1).log_prob / 100 for method in methods],
+        "scores": [lm.score(TEXT, method, context="milk", orders=1, end=True).log_prob / 100 for method in methods],
         "fillings": [asdict(x) for x in lm.fill("the <mask:1-2>" + ("" if forwards_only else " milk."), top=2)],
         "generated": lm.generate(TEXT, 6, seed=1, top_k=3),
         "embedded": lm.embed(TEXT).tolist(),

@@ -38,7 +38,7 @@ def models(run):
 
 def test_every_case_is_tested():
     source = Path(__file__).read_text(encoding="utf-8")
-    assert [path.name for path in CASES.iterdir() if f'"{path.name}"' not in source] == []
+    assert [path.name for path in CASES.iterdir() if path.is_file() and f'"{path.name}"' not in source] == []
 
 
 def proteins():

@@ -51,11 +51,13 @@ def test_cached_steps_agree_with_one_uncached_pass_in_any_order(objective, posit
 @pytest.mark.parametrize("objective", ["plm", "mlm"])
 def test_scores_are_the_chain_rule_with_context_unscored_and_the_end_scored(objective, positions):
     lm = random_lm(objective, text_end=8, positions=positions)
-    ids, scored = [8, *lm.tokenizer.encode("ee" + "abca"), 8], [3, 4, 5, 6, 7]
-    close(token_scores(lm, "abca", context="ee"), joint(lm, ids, scored))
-    close(token_scores(lm, "abca", "backward", context="ee"), joint(lm, ids, scored[::-1]).flip(0))
-    close(token_scores(lm, "abca", "pseudo", context="ee"), [joint(lm, ids, [index]).item() for index in scored])
-    score = lm.score("abca", "random", context="ee", orders=1, per_token=True)
+    ids, scored, options = [8, *lm.tokenizer.encode("ee" + "abca"), 8], [3, 4, 5, 6, 7], {"context": "ee", "end": True}
+    masks = [lm.tokenizer.special.mask] * 5  # that a masked model sees ahead, wherever the text ends
+    ahead = [joint(lm, ids[: index + 1] + masks, [index]).item() for index in scored]
+    close(token_scores(lm, "abca", **options), joint(lm, ids, scored) if objective == "plm" else ahead)
+    close(token_scores(lm, "abca", "backward", **options), joint(lm, ids, scored[::-1]).flip(0))
+    close(token_scores(lm, "abca", "pseudo", **options), [joint(lm, ids, [index]).item() for index in scored])
+    score = lm.score("abca", "random", orders=1, per_token=True, **options)
     assert min(abs(score.log_prob - joint(lm, ids, order).sum()) for order in itertools.permutations(scored)) < 1e-5
     assert [(token.start, token.end) for token in score.tokens] == [(0, 1), (1, 2), (2, 3), (3, 4), (4, 4)]
     close(score.perplexity, np.exp(-score.log_prob / 5))
@@ -83,7 +85,7 @@ def test_past_one_window_every_token_is_scored_once(objective, positions, method
     lm = random_lm(objective, text_end=8, positions=positions, n_layers=1)
     lm.network.embeddings.tokens.weight.data.zero_()  # so that every prediction is the output bias
     expected = lm.network.head.bias.log_softmax(0)[[*lm.tokenizer.encode(letters(length)), 8]]
-    close(token_scores(lm, letters(length), method, context=letters(context), orders=2), expected)
+    close(token_scores(lm, letters(length), method, context=letters(context), orders=2, end=True), expected)
 
 
 @SCHEMES

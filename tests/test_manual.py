@@ -41,6 +41,7 @@ def files(tmp_path, monkeypatch, corpus, run):
         Path(name).write_text(prose(4, seed=1), encoding="utf-8")
     Path("names.txt").write_text("Tibbles\n")
     Path("cloze.csv").write_text("preamble,target\nThe cat drinks,milk\n")
+    shutil.copy(ROOT / "tests/cases/scores/regions.csv", ".")
     Path("pairs.csv").write_text("good,bad,phenomenon\nThe cat drinks.,The drinks cat.,order\n")
     for name in ("reviews.csv", "test.csv", "new.csv"):
         shutil.copy(ROOT / "tests/stored/v1/labels.csv", name)
@@ -65,7 +66,7 @@ def test_the_commands_run(files, run, cli, page):
             command = f"{re.sub(LARGE, '', command)} --steps 2 --batch-size 4 {TOY[verb]}"
             command += " --task-epochs 1" * ("--task-data" in command)
         arguments = [word.replace("/shared/run", "shared").replace("/shared/", "") for word in shlex.split(command)]
-        hub_name = re.compile(r"[\w-]+/[\w-]+-[\w-]+")
+        hub_name = re.compile(r"[\w-]+/([\w-]+-[\w-]+|gpt2)")
         status, _, messages = cli(*(REFERENCE / "tf-checkpoint" if hub_name.fullmatch(x) else x for x in arguments))
         assert status == 0, (command, messages)
 

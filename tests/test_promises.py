@@ -23,6 +23,7 @@ from permlm.inference.fill import Filling
 from permlm.inference.generate import Generation
 from permlm.inference.pairs import PairAccuracy
 from permlm.inference.score import Score, TokenScore
+from permlm.inference.score_rows import PartScore
 from permlm.inference.words import WordScore
 from permlm.model.config import NetworkConfig
 from permlm.model.network import Network
@@ -51,7 +52,7 @@ def public_functions():
 
 def public_interface(cli):
     classes = [permlm.Batch, permlm.Row, Output, NetworkConfig, Score, TokenScore, Filling, TokenVectors, Generation]
-    classes += [WordScore, PairAccuracy, Correction, Edit]
+    classes += [WordScore, PartScore, PairAccuracy, Correction, Edit]
     found = {"permlm": permlm.__all__, "Tokens": list(Tokens._fields)}
     found |= {kind.__name__: [field.name for field in dataclasses.fields(kind)] for kind in classes}
     found |= {function.__qualname__: list(inspect.signature(function).parameters) for function in public_functions()}
@@ -138,7 +139,14 @@ def test_the_first_releases_program_resumes_every_kind_of_run_and_gets_its_answe
     with tarfile.open(TESTS / "stored" / "v1-runs.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    assert_alike(released.answers(), json.loads(Path("answers.json").read_text()))
+    ours, theirs = released.answers(), json.loads(Path("answers.json").read_text())
+    # These scores were wrong then. Forward and random ones depended on the length of a text that takes several
+    # windows, or that a masked model reads. RoBERTa's tokenizer scored the space at the end.
+    for answers in (ours, theirs):
+        for name in filter(re.compile("bert|mlm").search, answers):
+            if "scores" in answers[name]:
+                answers[name]["scores"] = [] if name == "roberta" else answers[name]["scores"][1::2]
+    assert_alike(ours, theirs)
     assert capsys.readouterr().err.count("from step 2") == 22
     assert [permlm.load(family).network.config.family for family in released.FAMILIES] == released.FAMILIES
 
@@ -147,7 +155,7 @@ def test_version_2_models_adapters_and_runs_open_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(TESTS / "stored" / "v2", tmp_path / "v2"))
     expected = json.loads(Path("expected.json").read_text())
     for name in ("base", "run", "masked"):
-        close(permlm.load(name).score(expected["text"], context="the").log_prob, expected[name], 1e-4)
+        close(permlm.load(name).score(expected["text"], context="the", end=True).log_prob, expected[name], 1e-4)
     close(permlm.load("classifier").predict(expected["text"])["probability"], expected["classifier"])
     permlm.pretrain(TESTS / "stored/v1/text.txt", "run", init="base", lora=1, steps=2, seq_len=16, batch_size=5)
     assert [row["step"] for row in json_rows(Path("run/metrics.jsonl").read_text())] == [1, 2]

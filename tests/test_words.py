@@ -50,7 +50,7 @@ def test_the_boundary_correction_moves_the_end_of_a_word_back_to_that_word(decod
     plain, corrected = lm.score("a cat", per_word=True), lm.score("a cat", word_boundaries=True)
     close(corrected.words[0].log_prob, plain.words[0].log_prob + middle - (1 - first.exp()).log(), 1e-4)
     close(corrected.words[1].log_prob, plain.words[1].log_prob + last - middle, 1e-4)
-    close(corrected.log_prob, plain.log_prob, 1e-4)
+    close(corrected.log_prob, sum(word.log_prob for word in corrected.words), 1e-4)
     with pytest.raises(permlm.UnsupportedError, match="--word-boundaries needs"):
         random_lm().score("ab", word_boundaries=True)
 
@@ -93,10 +93,11 @@ def test_a_terminal_shades_words_and_shows_the_users_escape_codes_as_text(run, c
 def shared_and_alone(lm, monkeypatch, texts, context, method="forward"):
     prefixes, prefix = [], requests.Prefix
     monkeypatch.setattr(requests, "Prefix", lambda *arguments: prefixes.append(1) or prefix(*arguments))
-    together = lm.score(texts, method, context=context, per_token=True, orders=2)
+    options = {"context": context, "per_token": True, "orders": 2, "end": True}
+    together = lm.score(texts, method, **options)
     assert len(prefixes) == 1
     monkeypatch.setattr(requests, "_LEAST_SHARED", math.inf)
-    for ours, plain in zip(together, lm.score(texts, method, context=context, per_token=True, orders=2), strict=True):
+    for ours, plain in zip(together, lm.score(texts, method, **options), strict=True):
         close([x.log_prob for x in ours.tokens], [x.log_prob for x in plain.tokens], 1e-4)
 
 
@@ -174,24 +175,21 @@ def test_without_its_end_a_text_scores_as_the_start_of_a_longer_one(objective, p
     assert part.n_tokens == 5 and lm.score(letters(300), end=False).n_tokens == 300
 
 
-@pytest.mark.parametrize(("objective", "method"), [("plm", "backward"), ("mlm", "forward")])
-def test_in_other_orders_the_end_that_is_not_scored_is_read(objective, method):
+@pytest.mark.parametrize("objective", ["plm", "mlm"])
+def test_in_other_orders_the_end_that_is_not_scored_is_read(objective):
     lm = random_lm(objective, text_end=8)
-    order = [1, 2, 3] if method == "forward" else [3, 2, 1]
     assert lm.encode("abc") == [8, *lm.tokenizer.encode("abc"), 8]
-    close(lm.score("abc", method, end=False).log_prob, joint(lm, lm.encode("abc"), order).sum(), 1e-4)
+    close(lm.score("abc", "backward", end=False).log_prob, joint(lm, lm.encode("abc"), [3, 2, 1]).sum(), 1e-4)
 
 
 def test_regions_are_scored_after_their_column_and_written_a_row_each(run, cli, tmp_path):
     (items := tmp_path / "items.csv").write_text("item,before,target\n1,The cat,drinks\n2,The owl,hunts mice\n")
     command = ("score", run, items, "--text", "target")
-    assert "--context-column" in (messages := cli(*command, "--context", "before")[2]) and "--no-end" in messages
-    status, _, messages = cli(
-        *command, "--context-column", "before", "--no-end", "--out", items.with_stem("out"), "--per-text"
-    )
+    assert "--context-column" in cli(*command, "--context", "before")[2]
+    status = cli(*command, "--context-column", "before", "--out", items.with_stem("out"), "--per-text")[0]
     rows = list(csv.DictReader(items.with_stem("out").read_text(encoding="utf-8-sig").splitlines()))
     scores = permlm.load(run).score(["drinks", "hunts mice"], context=["The cat", "The owl"], per_word=True)
-    assert status == 0 and "--no-end" not in messages and [row["item"] for row in rows] == ["1", "2"]
+    assert status == 0 and [row["item"] for row in rows] == ["1", "2"]
     close([float(row["log_prob"]) for row in rows], [sum(x.log_prob for x in score.words) for score in scores], 1e-4)
     assert "no such column" in cli(*command, "--context-column", "after")[2]
     assert cli(*command, "--per-text")[0] == cli(*command, "--json", "--out", tmp_path / "new.csv")[0] == 2

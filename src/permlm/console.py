@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -82,9 +82,19 @@ def with_parts(text: str, parts: Iterable[tuple[int, int, str]], plain: Callable
     return "".join(pieces) + plain(text[done:])
 
 
-def input_columns(fields: dict[str, Any], taken: Container[str]) -> dict[str, Any]:
-    """To stand beside a result. A column whose name the result has taken gets `input_` before it."""
-    return {f"input_{name}" if name in taken else name: value for name, value in fields.items()}
+def input_columns(fields: dict[str, Any], result: dict[str, Any], text_column: str | None = None) -> dict[str, Any]:
+    """A row's columns, to stand beside its result. A name that is taken gets `input_` before it, until it is free.
+
+    `text_column` is where the result's `text` came from. If it has that name too, it need not stand twice.
+    """
+    columns: dict[str, Any] = {}
+    for name, value in fields.items():
+        free = name
+        if name in result and not (name == text_column == "text" and value == result[name]):
+            while free in result or free in fields or free in columns:
+                free = f"input_{free}"
+        columns[free] = value
+    return columns
 
 
 class Meter:

@@ -1,6 +1,6 @@
 """Results as HTML, for Jupyter. Users' text is always escaped."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from html import escape
 from typing import Any
@@ -35,34 +35,34 @@ def table_html(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def columns_of(result: Any) -> dict[str, Any]:
+def columns_of(result: Any, without: Container[str] = ()) -> dict[str, Any]:
+    """A result's fields but those `without`. A file's row has all of its own columns before them."""
     if not is_dataclass(result):
-        return dict(result) if isinstance(result, Mapping) else {"text": result}
-    own = {field.name: getattr(result, field.name) for field in fields(result)}
-    if "result" not in own:
-        return own
-    inner = columns_of(own["result"])  # of a file's row
-    taken = [name for name, value in own["fields"].items() if inner.get(name, value) != value]
-    return input_columns(own["fields"], taken) | inner
+        own = dict(result) if isinstance(result, Mapping) else {"text": result}
+    else:
+        own = {field.name: getattr(result, field.name) for field in fields(result)}
+        if "result" in own:
+            inner = columns_of(own["result"], without)
+            return input_columns(own["fields"], inner, own["column"]) | inner
+    return {name: value for name, value in own.items() if name not in without}
 
 
 def results_html(results: Sequence[Any]) -> str:
-    rows = [_cells(columns_of(result)) for result in results[:_MOST_ROWS]]
+    rows = [_cells(result) for result in results[:_MOST_ROWS]]
     names = list(dict.fromkeys(name for row in rows for name in row))
     more = f"<p>and {len(results) - _MOST_ROWS:,} more</p>" if len(results) > _MOST_ROWS else ""
     return block_html(table_html(names, ([row.get(name, "") for name in names] for row in rows)) + more)
 
 
-def _cells(columns: dict[str, Any]) -> dict[str, str]:
+def _cells(result: Any) -> dict[str, str]:
+    columns = columns_of(result, _NOT_SHOWN)
     cells = {
         name: f"{value:.3f}" if isinstance(value, float) else text_html(value)
         for name, value in columns.items()
-        if name not in _NOT_SHOWN and value is not None
+        if value is not None
     }
-    marks = [
-        x for name in ("words", "edits") if isinstance(own := columns.get(name), list) for x in own if is_dataclass(x)
-    ]
-    if marks:
+    own = getattr(result, "result", result)
+    if marks := getattr(own, "words", None) or getattr(own, "edits", None):
         cells["text"] = with_parts(columns["text"], map(_marked, marks), text_html)
     return cells
 

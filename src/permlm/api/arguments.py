@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from permlm.data.reader import Source
-from permlm.data.texts import InputText, input_texts
+from permlm.data.texts import input_texts
 from permlm.errors import SettingsError
 from permlm.settings import ReadOptions
 from permlm.text.checks import check_text
@@ -52,11 +52,11 @@ def sources(data: PathLike | Iterable[PathLike] | RowsInMemory) -> list[Source]:
     """Each path; or, as one source, rows in memory."""
     if hasattr(data, "iloc") and not hasattr(data, "columns"):  # one column of a DataFrame
         many = listed(data)
-        return [many if many and isinstance(many[0], Mapping) else Texts(many)]
+        return [many if are_rows(many) else Texts(many)]
     if isinstance(data, Texts) or hasattr(data, "iloc") or hasattr(data, "features"):
         return [data]  # type: ignore[list-item]
     many = listed(data)
-    return [many] if many and isinstance(many[0], Mapping) else list(paths(many))
+    return [many] if are_rows(many) else list(paths(many))
 
 
 def source(data: PathLike | RowsInMemory) -> Source:
@@ -65,9 +65,11 @@ def source(data: PathLike | RowsInMemory) -> Source:
     return found[0]
 
 
-def texts_given(texts: Any) -> list[InputText]:
+def are_rows(many: list[Any]) -> bool:
+    return bool(many) and isinstance(many[0], Mapping)
+
+
+def texts_given(texts: Any) -> list[str]:
     """Strings; or rows in memory, whose column of text is found as in a file."""
     many = listed(texts)
-    if many and isinstance(many[0], Mapping):
-        return list(input_texts(many, ReadOptions(), None))
-    return [InputText(text, None, {}) for text in many]
+    return [row.text for row in input_texts(many, ReadOptions(), None)] if are_rows(many) else many

@@ -11,6 +11,7 @@ from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
 from permlm.inference.score import Score
+from permlm.inference.score_rows import PartScore
 from permlm.notebook import columns_of
 from permlm.tasks.common.task import Prediction
 
@@ -24,6 +25,7 @@ class Row(Generic[Result]):
     text: str  # what the model read; for a question about a passage, the question
     fields: dict[str, Any]  # the row's own columns
     result: Result
+    column: str | None = None  # the one of them that holds the text
 
 
 def read_lines(path: PathLike, encoding: str | None = None) -> Iterator[str]:
@@ -72,8 +74,7 @@ def write_scores(rows: Iterable[Row[Score] | Score], out: PathLike) -> int:
         >>> permlm.write_scores(lm.score_file("sentences.txt"), "scores.csv")
         2
     """
-    cells = ({name: cell for name, cell in columns_of(row).items() if name not in ("tokens", "words")} for row in rows)
-    return write_sheet(Path(out), cells)
+    return write_sheet(Path(out), (columns_of(row, without=("tokens", "words")) for row in rows))
 
 
 def write_word_scores(rows: Iterable[Row[Score] | Score], out: PathLike) -> int:
@@ -95,6 +96,9 @@ def word_rows(rows: Iterable[Row[Score] | Score]) -> Iterator[dict[str, Any]]:
         score, fields = (row.result, row.fields) if isinstance(row, Row) else (row, {})
         words = getattr(score, "words", None)
         SettingsError.require(words is not None, "the rows have no words: score them with per_word=True")
+        place = {"text_number": text_number}
+        if isinstance(score, PartScore):
+            place = {"text_number": score.text_number, "part_number": score.part_number}
         for word_number, word in enumerate(words or [], 1):
-            own = {"text_number": text_number, "word_number": word_number} | asdict(word)
+            own = place | {"word_number": word_number} | asdict(word)
             yield input_columns(fields, own) | own

@@ -1,7 +1,7 @@
 """A model that is ready to use."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, repeat, tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.api.arguments import PathLike, RowsInMemory, listed, source, sources, taken, texts_given
+from permlm.api.arguments import PathLike, RowsInMemory, are_rows, listed, source, sources, taken, texts_given
 from permlm.api.files import Row
 from permlm.api.results import Results
 from permlm.console import say, summed_reports
-from permlm.data.texts import input_texts
+from permlm.data.pairs import read_pairs
+from permlm.data.texts import InputText, input_texts, texts_to_score
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
 from permlm.formats.folder import describe, described, write_model
@@ -25,7 +26,8 @@ from permlm.inference.generate import Generation, Generator
 from permlm.inference.pairs import PairAccuracy, pair_accuracies
 from permlm.inference.requests import ScoringRequest, all_log_probs
 from permlm.inference.sampling import Sampling
-from permlm.inference.score import Method, Score, Scorer, Totals
+from permlm.inference.score import Method, Score, Scorer
+from permlm.inference.score_rows import Totals, score_rows
 from permlm.model.batch import Batch
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
@@ -148,7 +150,7 @@ class LanguageModel:
         per_token: bool = False,
         per_word: bool = False,
         word_boundaries: bool = False,
-        end: bool = True,
+        end: bool | None = None,
     ) -> Score | Results[Score]:
         """The log-likelihood of each text, in nats.
 
@@ -161,18 +163,21 @@ class LanguageModel:
             per_token: Also give each token's log-probability, entropy, rank and characters, in `tokens`.
             per_word: Also give each word's, with its surprisal in bits, in `words`.
             word_boundaries: As `per_word`, but the probability that a word has ended counts for it, not for the next.
-            end: Also score that the text ends, if the model has learned where texts end. False suits a phrase.
+                The text's own score then includes that its last word is whole.
+            end: Also score that the text ends, if the model has learned where texts end. By default that is scored
+                unless there is a context. False suits a phrase.
 
         Example:
             >>> right, wrong = lm.score(["The cat drinks milk.", "The milk cat drinks."])
             >>> right.log_prob > wrong.log_prob
             True
         """
-        many = texts_given(texts)
-        contexts = list(repeat(context, len(many)) if isinstance(context, str) else context)
-        SettingsError.require(len(contexts) == len(many), f"there are {len(many)} texts, but {len(contexts)} contexts")
+        many = listed(texts)
+        rows = list(texts_to_score(many, ReadOptions())) if are_rows(many) else [InputText(text, {}) for text in many]
+        contexts = [context or None] * len(rows) if isinstance(context, str) else list(context)
+        SettingsError.require(len(contexts) == len(rows), f"there are {len(rows)} texts, but {len(contexts)} contexts")
         scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries, end)
-        scores = Results(scorer(row.after(own) for row, own in zip(many, contexts, strict=True)))
+        scores = Results(score for _, score in score_rows(scorer, map(InputText.after, rows, contexts)))
         return scores[0] if isinstance(texts, str) else scores
 
     def score_file(
@@ -185,6 +190,7 @@ class LanguageModel:
         encoding: str | None = None,
         text: str | None = None,
         context_column: str | None = None,
+        join_by: str | Iterable[str] = (),
         **options: Any,
     ) -> Iterator[Row[Score]]:
         """`score` for each line or row of a file of any size. The totals go to standard error at the end.
@@ -196,7 +202,9 @@ class LanguageModel:
             text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
-            context_column: The column that holds each row's own context. By default "context".
+            context_column: The column that holds each row's own context, or "none". By default "context".
+            join_by: The columns that identify a text whose parts are rows; or "all", or "none". By default, words
+                and regions are joined by their item, trial or sentence, and their condition.
             **options: The other options of `score`; and `layout`, `header` and `quotes`, as the flags.
 
         Example:
@@ -206,12 +214,12 @@ class LanguageModel:
         how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries")
         scorer, totals = Scorer(self._model, method, **how), Totals()
         reading = ReadOptions.of(options | {"encoding": encoding})
-        rows, again = tee(input_texts(source(path), reading, text, text_field, context_column))
-        for score, row in zip(scorer(row.after(context) for row in rows), again, strict=True):
+        rows = texts_to_score(source(path), reading, text, text_field, context_column, list(map(str, listed(join_by))))
+        for row, score in score_rows(scorer, (row.after(context or None) for row in rows)):
             if not totals.n_texts and context in row.fields:
                 say(f"--context {context} is read as text; for the column of that name, give --context-column")
             totals.add(score)
-            yield Row(row.text, row.fields, score)
+            yield Row(row.text, row.fields, score, row.column)
         say(totals.describe(method))
 
     def pairs(
@@ -222,6 +230,7 @@ class LanguageModel:
         method: Method = "forward",
         *,
         out: PathLike | None = None,
+        context_column: str | None = None,
         **options: Any,
     ) -> Results[PairAccuracy]:
         """How often the better text of a minimal pair scores higher: for each group, and last for all pairs.
@@ -232,6 +241,7 @@ class LanguageModel:
             group: The column that names each pair's group.
             method: As for `score`.
             out: A new .csv or .tsv file, for each pair's columns and scores.
+            context_column: As for `score_file`.
             **options: `orders`, `seed`, `end`, `encoding`, `layout`, `header` and `quotes`, as the flags.
 
         Example:
@@ -240,7 +250,9 @@ class LanguageModel:
         """
         scorer = Scorer(self._model, method, **taken(options, "orders", "seed", "end"))
         columns, sheet = list(map(str, listed(text))), None if out is None else Path(out)
-        return Results(pair_accuracies(scorer, sources(data), columns, group, ReadOptions.of(options), sheet))
+        reading = ReadOptions.of(options)
+        pairs = (pair for own in sources(data) for pair in read_pairs(own, reading, columns, group, context_column))
+        return Results(pair_accuracies(scorer, pairs, sheet))
 
     def fill(
         self,
@@ -300,7 +312,7 @@ class LanguageModel:
             >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
             'The cat drinks milk.'
         """
-        corrections = Results(Corrector(self._model, caution, listed(protect))(row.text for row in texts_given(texts)))
+        corrections = Results(Corrector(self._model, caution, listed(protect))(texts_given(texts)))
         return corrections[0] if isinstance(texts, str) else corrections
 
     def correct_file(
@@ -327,7 +339,7 @@ class LanguageModel:
         """
         rows, again = tee(input_texts(source(path), ReadOptions.of(options), text))
         corrections = Corrector(self._model, caution, listed(protect))(row.text for row in rows)
-        return (Row(row.text, row.fields, result) for result, row in zip(corrections, again, strict=True))
+        return (Row(row.text, row.fields, found, row.column) for found, row in zip(corrections, again, strict=True))
 
     def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
         """The text that follows the prompt. It is greedy unless `temperature`, `top_k`, `top_p` or `seed` is given.
@@ -391,7 +403,7 @@ class LanguageModel:
             >>> lm.embed(["The cat", "The dog"]).shape
             (2, 128)
         """
-        vectors = (embedder := Embedder(self._model, pooling)).texts([row.text for row in texts_given(texts)])
+        vectors = (embedder := Embedder(self._model, pooling)).texts(texts_given(texts))
         embedder.report()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -405,7 +417,7 @@ class LanguageModel:
             >>> lm.embed_tokens("The cat").offsets[:, [0, 2]].tolist()
             [[0, 3], [0, 7]]
         """
-        vectors = (embedder := Embedder(self._model)).tokens([row.text for row in texts_given(texts)])
+        vectors = (embedder := Embedder(self._model)).tokens(texts_given(texts))
         embedder.report()
         return vectors
 

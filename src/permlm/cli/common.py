@@ -59,5 +59,4 @@ def one_line(cell: object) -> str:
 
 def beside(row: "permlm.Row[Any]", result: dict[str, Any]) -> dict[str, Any]:
     """The input's columns and the result."""
-    fields = {name: value for name, value in row.fields.items() if (name, value) != ("text", result.get("text"))}
-    return input_columns(fields, result) | result
+    return input_columns(row.fields, result, row.column) | result

@@ -1,8 +1,9 @@
 """The commands that judge texts: score them, compare them in pairs, and correct them."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -30,7 +31,11 @@ from permlm.settings import LoadOptions, ReadOptions
 
 Method = Literal["forward", "backward", "random", "pseudo"]
 Switch = Annotated[bool, Parameter(negative=())]
-End = Annotated[bool, Parameter(help="Also score that the text ends, if the model has learned where texts end.")]
+End = Annotated[
+    bool | None,
+    Parameter(help="Also score that the text ends, if the model has learned that. Default: not after a context."),
+]
+ContextColumn = Annotated[str | None, Parameter(help='The column of each row\'s context, or none. Default: "context".')]
 
 
 def score(
@@ -40,8 +45,9 @@ def score(
     *,
     method: Method = "forward",
     context: str = "",
-    context_column: str | None = None,
-    end: End = True,
+    context_column: ContextColumn = None,
+    join_by: list[str] | None = None,
+    end: End = None,
     orders: int = 4,
     seed: int = 0,
     per_token: Switch = False,
@@ -62,25 +68,26 @@ def score(
     Args:
         method: The order of the exact likelihood; or pseudo, for each token given all the others.
         context: Text that precedes each line and is not scored.
-        context_column: The column that holds each row's own context. Default: "context".
+        join_by: A column that identifies a text whose parts are rows; or all, or none. Default: the item, trial or
+            sentence of words and regions, and their condition.
         orders: How many random orders to average over.
         seed: Of the random orders.
         per_token: Also give each token's log-probability and characters; in JSON, its entropy and rank too.
         per_word: Also give each word's log-probability, characters, surprisal and entropy in bits, and rank.
         word_boundaries: As --per-word, but the probability that a word has ended counts for it, not for the next.
-        out: A new CSV file with one row for each word, beside the input's columns.
+            A text's own score then includes that its last word is whole.
+        out: A new CSV file with one row for each word, beside the input's columns. Joined rows stay as they are.
         per_text: Give that file one row for each text instead.
     """
     SettingsError.require(out or not per_text, "--per-text needs --out")
     SettingsError.require(not (out and (json or per_token)), "--out takes neither --json nor --per-token")
-    per_word, is_shaded = per_word or word_boundaries, has_colour() and not json
+    is_shaded = has_colour() and not json
     how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token, "end": end}
-    how |= {"context_column": context_column}
+    how |= {"context_column": context_column, "join_by": join_by or ()}
     how |= {"per_word": per_word or is_shaded or bool(out), "word_boundaries": word_boundaries} | given(reading)
     rows = open_model(model, options).score_file(input, method, text=text, text_field=text_field, **how)
     if out:
-        write, unit = (permlm.write_scores, "text") if per_text else (permlm.write_word_scores, "word")
-        say(f"Wrote {write(rows, out):,} {unit}(s) to {out}")
+        _write_scores(rows, out, per_word, per_text)
         return
     for row in rows:
         result = row.result
@@ -92,10 +99,18 @@ def score(
         print(f"{result.log_prob:.3f}", perplexity, shown, sep="\t")
         for token in result.tokens or []:
             print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
-        for word in (result.words or []) if per_word else []:
+        for word in (result.words or []) if per_word or word_boundaries else []:
             print_columns(
                 "", f"{word.log_prob:.3f}", f"{word.start}-{word.end}", word.word, f"{word.surprisal:.2f} bits"
             )
+
+
+def _write_scores(rows: Iterator["permlm.Row[Any]"], out: Path, per_word: bool, per_text: bool) -> None:
+    first = list(islice(rows, 1))
+    are_parts = any(hasattr(row.result, "part_number") for row in first)
+    keeps_rows = per_text or (are_parts and not per_word)
+    write, unit = (permlm.write_scores, "row") if keeps_rows else (permlm.write_word_scores, "word")
+    say(f"Wrote {write(chain(first, rows), out):,} {unit}(s) to {out}")
 
 
 def pairs(
@@ -107,7 +122,8 @@ def pairs(
     group: str | None = None,
     out: Path | None = None,
     method: Method = "forward",
-    end: End = True,
+    context_column: ContextColumn = None,
+    end: End = None,
     orders: int = 4,
     seed: int = 0,
     json: Json = False,
@@ -126,8 +142,8 @@ def pairs(
         orders: How many random orders to average over.
         seed: Of the random orders.
     """
-    lm = open_model(model, options)
-    for row in lm.pairs(table, text or (), group, method, out=out, end=end, orders=orders, seed=seed, **given(reading)):
+    how: dict[str, Any] = {"out": out, "context_column": context_column, "end": end, "orders": orders, "seed": seed}
+    for row in open_model(model, options).pairs(table, text or (), group, method, **how, **given(reading)):
         if json:
             print_json(asdict(row))
         else:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,11 @@ SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|NA
 def plain_name(name: str) -> str:
     """A column's name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.lower())
+
+
+def folded(name: str) -> str:
+    """What the spellings of one name have in common, in any letter case and Unicode form."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def spelled(value: Any) -> str:

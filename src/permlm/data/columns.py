@@ -72,6 +72,11 @@ def label_columns(records: Records) -> list[str]:
     return [column for column in records.columns if plain_name(column) in _LABELS[0]]
 
 
+def text_columns(records: Records) -> list[str]:
+    """Those that are named as texts usually are."""
+    return [column for column in records.columns if plain_name(column) in _TEXTS]
+
+
 def choose_label(records: Records, name: str | None, texts: Sequence[str], numbers: bool = False) -> str:
     """`texts` are the columns that --text names."""
     taken = [named_column(records, text, "--text") for text in texts]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from permlm.console import input_columns
 from permlm.data.records import Record, pick
 from permlm.errors import DataError
 
@@ -67,4 +68,5 @@ def _label_studio(record: Record) -> Record:
                 choice for value in values for choice in pick(value, place, list, "choices", optional=True) or []
             ]
             label = [value for value in values if "labels" in value] or choices
-    return Record(place, {"id": record.get("id")} | record.get("data") | {"label": label})
+    own = {"label": label}
+    return Record(place, {"id": record.get("id")} | input_columns(record.get("data"), own) | own)

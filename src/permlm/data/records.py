@@ -78,6 +78,7 @@ class Request:
     likely_names: Sequence[str] = ()  # of other columns, by which a header can be known
     folders: bool = False  # whether a folder stands for all its files
     empty_lines: bool = False  # whether an empty line of JSON Lines is a record
+    keeps_rows: bool = False  # whether words that have a row each stay apart, even if they make up sentences
 
 
 class Layout(ABC):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from permlm.console import say
+from permlm.console import input_columns, say
 from permlm.data.cells import join_words, plain_name, structured
 from permlm.data.records import Record, Records, Request
 
@@ -30,7 +30,7 @@ def as_sentences(records: Records, request: Request) -> Records:
             return records
         return replace(records, stream=(_with_text(record, word) if record.fields else record for record in records))
     sentence = next((names[name] for name in SENTENCE_COLUMNS if name in names), None)
-    wants_rows = request.options.layout or (request.texts and request.expected != "conll")
+    wants_rows = request.keeps_rows or request.options.layout or (request.texts and request.expected != "conll")
     if sentence is None or wants_rows or not _numbers_sentences(records.column(sentence)):
         return records
     say(
@@ -47,7 +47,10 @@ def _numbers_sentences(cells: list[str]) -> bool:
 
 def _with_text(record: Record, column: str) -> Record:
     words = words_of(record.get(column))
-    return record if words is None else record._replace(fields=record.fields | {"text": join_words(words)[0]})
+    if words is None:
+        return record
+    text = {"text": join_words(words)[0]}
+    return record._replace(fields=input_columns(record.fields, text) | text)
 
 
 def _grouped(records: Records, sentence: str, word: str) -> Iterator[Record]:

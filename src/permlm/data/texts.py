@@ -1,12 +1,15 @@
 """One text from each record, for the commands that need no labels."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from permlm.console import Tally, say
-from permlm.data.columns import choose_texts, named_column
+from permlm.data.columns import choose_texts, find_column
+from permlm.data.contexts import context_column, context_of
+from permlm.data.parts import Part, find_parts, word_column
 from permlm.data.reader import Source, name_of, read_records
 from permlm.data.records import Record, Records, Request, field_named
 from permlm.data.textfile import TextFile
@@ -17,56 +20,93 @@ from permlm.text.checks import check_text
 
 class InputText(NamedTuple):
     text: str
-    context: str | None  # the row's own
     fields: dict[str, Any]  # its columns; none for a line of plain text
+    column: str | None = None  # the one of them that holds the text
+    context: str | None = None  # the row's own
+    part: Part | None = None  # where rows are the parts of texts
 
-    def after(self, context: str) -> tuple[str, str]:
-        """Its text; and its own context, or else this one."""
-        return self.text, context if self.context is None else self.context
+    def after(self, context: str | None) -> "InputText":
+        """With this context, unless it has its own."""
+        return self._replace(context=context) if self.context is None else self
 
 
 def input_texts(
+    source: Source, options: ReadOptions, text: str | None, field: str | None = None
+) -> Iterator[InputText]:
+    """For correct and embed. `text` is --text, and `field` is --text-field, which expects JSON Lines."""
+    source, name = _opened(source, options), text or field
+    expected = "table" if text else "json" if field else "lines"
+    records = read_records(source, Request(options, expected, [name] if name else [], empty_lines=True))
+    option = "--text-field" if field else "--text"
+    column = _text_column(records, source, name, option)
+    for own, record in _texts(records, source, column, option):
+        yield InputText(own, _columns(records, record), column)
+
+
+def texts_to_score(
     source: Source,
     options: ReadOptions,
-    column: str | None,
+    text: str | None = None,
     field: str | None = None,
-    context_column: str | None = None,
+    context: str | None = None,
+    join_by: Sequence[str] = (),
 ) -> Iterator[InputText]:
-    """For score, correct and embed. `column` is --text, and `field` is --text-field, which expects JSON Lines."""
+    """As `input_texts`, with each row's context and its place in a longer text. `context` is --context-column."""
+    source, name = _opened(source, options), text or field
+    named = [each for each in (name, context, *join_by) if each and each not in ("all", "none")]
+    expected = "table" if text or (named and not field) else "json" if field else "lines"
+    records = read_records(source, Request(options, expected, named, empty_lines=True, keeps_rows=True))
+    option = "--text-field" if field else "--text"
+    may_join = bool(records.columns) and bool(join_by or (records.has_columns and not options.layout))
+    # Rows of words come first, since a column named "sentence" may only number or repeat their sentences.
+    if may_join and not name and (name := word_column(records)):
+        _notify(records, source, f"text in column {name!r} ({option} names another)")
+    column = _text_column(records, source, name, option, context or "context")
+    before = context_column(records, context, [column]) if records.columns else None
+    parts = find_parts(records, column, join_by, before) if may_join else None
+    for (own, record), part in zip(_texts(records, source, column, option), parts or repeat(None), strict=False):
+        yield InputText(own, _columns(records, record), column, context_of(record, before), part)
+
+
+def texts_in(records: Records, file: Source, name: str | None, option: str) -> Iterator[tuple[str, Record]]:
+    """`name` is the column that the flag `option` gave."""
+    return _texts(records, file, _text_column(records, file, name, option), option)
+
+
+def _opened(source: Source, options: ReadOptions) -> Source:
     if isinstance(source, str | os.PathLike):
-        source = TextFile(Path(os.path.expanduser(source)), options.encoding)
-    name, expected = column or field, "table" if column or context_column else "json" if field else "lines"
-    named = [each for each in (name, context_column) if each]
-    records = read_records(source, Request(options, expected, named, empty_lines=True))
-    before = named_column(records, context_column, "--context-column") if context_column else "context"
-    for text, record in texts_in(records, source, name, "--text-field" if field else "--text", before):
-        context = record.get(before) if (name or "").lower() != before.lower() else None
-        context = None if context is None else check_text(context, f"{record.place}: the field {before!r}")
-        yield InputText(text, context, {} if records.layout == "lines" else record.fields)
+        return TextFile(Path(os.path.expanduser(source)), options.encoding)
+    return source
 
 
-def texts_in(
-    records: Records, file: Source, name: str | None, option: str, context: str = "context"
-) -> Iterator[tuple[str, Record]]:
-    column, empty = "text", Tally("kept", "empty text")
+def _columns(records: Records, record: Record) -> dict[str, Any]:
+    return {} if records.layout == "lines" else record.fields
 
-    def notify(message: str | Tally) -> None:
-        if isinstance(file, TextFile):
-            file.notify(message)
-        elif isinstance(message, str) or message.count:
-            say(f"{records.source}: {message}")
 
-    if records.has_columns and records.columns:
-        contexts = [column for column in records.columns if column.strip().lower() == context.strip().lower()]
-        [column] = choose_texts(records, [name] if name else [], 1, contexts, option)
-        if not name and column.strip().lower() != "text":
-            notify(f"text in column {column!r} ({option} names another)")
+def _notify(records: Records, file: Source, message: str | Tally) -> None:
+    if isinstance(file, TextFile):
+        file.notify(message)
+    elif isinstance(message, str) or message.count:
+        say(f"{records.source}: {message}")
+
+
+def _text_column(records: Records, file: Source, name: str | None, option: str, context: str = "context") -> str:
+    if not (records.has_columns and records.columns):
+        return "text"
+    [column] = choose_texts(records, [name] if name else [], 1, [find_column(records, context) or ""], option)
+    if not name and column.strip().lower() != "text":
+        _notify(records, file, f"text in column {column!r} ({option} names another)")
+    return column
+
+
+def _texts(records: Records, file: Source, column: str, option: str) -> Iterator[tuple[str, Record]]:
+    empty = Tally("kept", "empty text")
     for record in records:
         text = _text(record, column, option) if record.fields else ""
         if not text and record.fields and records.has_columns:
             empty.add(record.place.removeprefix(f"{name_of(file)}, "))
         yield text, record
-    notify(empty)
+    _notify(records, file, empty)
 
 
 def _text(record: Record, column: str, option: str) -> str:

@@ -33,7 +33,7 @@ class GapGroup:
         return ScoringRequest(np.array(ids + self.closing), np.array(order))
 
     def text_request(self, fills: Sequence[Sequence[int]], reach: int | None = None) -> ScoringRequest:
-        """For the whole text from left to right, as `score` asks; or only up to `reach` tokens after the last gap."""
+        """For the whole text from left to right; or only up to `reach` tokens after the last gap."""
         whole, n_before = self.request(fills).ids.tolist(), len(self.opening) + len(self.contexts[0])
         ids = whole[: len(whole) - len(self.closing)] + self.ending
         if reach is not None:

@@ -1,31 +1,29 @@
 """The log-probability of texts, in any order."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-import regex
 
-from permlm.console import say
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
-from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, word_scores
+from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, with_boundaries, word_scores
 from permlm.notebook import Shown
 from permlm.runtime.model import Model
 from permlm.runtime.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
-from permlm.text.normalise import Span
-from permlm.text.scripts import is_spaced_after
-from permlm.text.unknown import UnknownTokens
+from permlm.text.continuation import tokenize_parts
+from permlm.text.tokenizer import Tokens
+from permlm.text.unknown import UnknownTokens, spelling_log_probs
 
 Method = Literal["forward", "backward", "random", "pseudo"]
 
 _BLOCK_TEXTS, _BLOCK_CHARS = 512, 200_000  # read ahead, to be sorted into batches
-_ENDS_SENTENCE = regex.compile(r"(?r)\p{Sentence_Terminal}\W*").match
+_MASKS_AHEAD = 5  # that a masked model sees after its target, however long the text goes on
 
 
 @dataclass(frozen=True)
@@ -43,47 +41,32 @@ class Score(Shown):
     text: str
     method: Method
     log_prob: float  # in nats; for "pseudo" it is a pseudo-log-likelihood, and no probability
-    n_tokens: int  # that were scored, the end of the text among them if the model has learned it
+    n_tokens: int  # that were scored, which may include the end of the text
     n_unknown: int
     perplexity: float | None
     tokens: list[TokenScore] | None = None
     words: list[WordScore] | None = None
 
 
-@dataclass
-class Totals:
-    log_prob: float = 0.0
-    n_tokens: int = 0
-    n_texts: int = 0
-
-    def add(self, score: Score) -> None:
-        self.log_prob += score.log_prob
-        self.n_tokens += score.n_tokens
-        self.n_texts += 1
-
-    def describe(self, method: Method) -> str:
-        kind, perplexity = "pseudo-" * (method == "pseudo"), perplexity_of(self.log_prob, self.n_tokens)
-        totals = (
-            f"{self.n_texts:,} text(s), {self.n_tokens:,} tokens: {kind}log-likelihood {self.log_prob:.3f} ({method})"
-        )
-        return totals if perplexity is None else f"{totals}, {kind}perplexity {perplexity:.2f}"
-
-
 def perplexity_of(log_prob: float, n_tokens: float) -> float | None:
     return math.exp(min(700, -log_prob / n_tokens)) if n_tokens else None
+
+
+class TextInParts(NamedTuple):
+    parts: Sequence[str]  # each gets its own score. Most texts have one
+    context: str | None = None  # what comes before, and is not scored
 
 
 @dataclass
 class _Text:
     """The tokens of one text. `ids[:first]` is context, and so is anything from `stop` on."""
 
-    text: str
+    parts: list[tuple[str, Tokens]]
     ids: np.ndarray
     first: int
     stop: int
-    offsets: list[Span]
     measures: np.ndarray  # summed over the orders, with a row for each of `ids`
-    n_scored: int  # from `first` on. An end token that only the word-boundary correction needs is not among them
+    counts_end: bool  # an end token that only the word boundaries need is predicted too, but does not count
 
 
 @dataclass(frozen=True)
@@ -95,7 +78,7 @@ class Scorer:
     per_token: bool = False
     per_word: bool = False
     word_boundaries: bool = False
-    end: bool = True  # whether to score that the text ends, if the model has learned where texts end
+    end: bool | None = None  # whether to score the end, if the model has learned it. By default, not after a context
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, Method)
@@ -109,7 +92,6 @@ class Scorer:
         )
         needs = {
             "--method forward": self.method == "forward",
-            "a decoder or a permutation model": objective.autoregressive,
             "a tokenizer that puts a space before a word": self.model.tokenizer.spaces == "pieces",
         }
         for need, is_met in needs.items():
@@ -121,48 +103,37 @@ class Scorer:
             return TokenMeasures(self.model, self.word_boundaries)
         return lambda log_probs_PV, labels_P1: log_probs_PV.gather(1, labels_P1)
 
-    def __call__(self, texts: Iterable[tuple[str, str]]) -> Iterator[Score]:
-        """Score each text after its context. It streams, and keeps the order."""
+    def __call__(self, texts: Iterable[TextInParts]) -> Iterator[Score]:
+        """A score for each part of each text. It streams, and keeps the order."""
         block: list[_Text] = []
-        size, unknown, last_context = 0, UnknownTokens(self.model.tokenizer), ""
-        owes_notice = self.end and self.model.pretraining.text_end is not None
-        for text, context in texts:
-            block.append(tokens := self._tokenised(check_text(text, "a text"), check_text(context, "a context")))
-            unknown.add_encoded(text, tokens.ids[tokens.first :].tolist())
-            if context and owes_notice and not _ENDS_SENTENCE(text):
-                say("The scores include that each text ends where it does (--no-end leaves that out)")
-                owes_notice = False
-            if context != last_context:
+        size, unknown, last_context = 0, UnknownTokens(self.model.tokenizer), None
+        for parts, context in texts:
+            block.append(text := self._tokenised(parts, context))
+            for part, tokens in text.parts:
+                unknown.add_encoded(part, tokens.ids)
+            if context and context != last_context:
                 unknown.add([last_context := context])
-            size += len(text) + len(context)
+            size += sum(map(len, parts)) + len(context or "")
             if len(block) >= _BLOCK_TEXTS or size >= _BLOCK_CHARS:
                 yield from self._scored(block)
                 block, size = [], 0
         yield from self._scored(block)
         unknown.report()
 
-    def _tokenised(self, text: str, context: str) -> _Text:
-        tokenizer, end = self.model.tokenizer, self.model.pretraining.text_end
-        # A space between context and text belongs to the text's first token.
-        joins = tokenizer.spaces == "pieces" and bool(context.strip()) and bool(text)
-        gap = " " * (joins and not text[0].isspace() and (context[-1].isspace() or is_spaced_after(context, text)))
-        before = opening(self.model) + (tokenizer.encode(context.rstrip() if joins else context) if context else [])
-        is_detailed = isinstance(self._measure, TokenMeasures)
-        if joins or is_detailed:
-            ids, spans = tokenizer.tokenize(gap + text, continues=joins)
-            offsets = [(max(0, start - len(gap)), max(0, stop - len(gap))) for start, stop in spans]
-        else:
-            ids, offsets = tokenizer.encode(text), []
-        scored, after = (ids, closing(self.model)) if end is None else ([*ids, end], [])
-        if end is not None and not self.end:  # only from left to right can a text be open-ended
-            scored, after = ids, [] if self.method == "forward" and self.model.objective.autoregressive else [end]
-        n_scored = len(scored)
-        if self.word_boundaries and n_scored == len(ids):
-            scored = [*scored, tokenizer.special.document_end if end is None else end]
-        whole = np.array(before + scored + after, dtype=np.int64)
-        offsets.append((len(text), len(text)))
-        measures = np.zeros((len(whole), 4 if is_detailed else 1))
-        return _Text(text, whole, len(before), len(before) + len(scored), offsets, measures, n_scored)
+    def _tokenised(self, parts: Sequence[str], context: str | None) -> _Text:
+        model, end = self.model, self.model.pretraining.text_end
+        parts = [check_text(part, "a text") for part in parts]
+        known, tokens = tokenize_parts(model.tokenizer, check_text(context or "", "a context"), parts)
+        before, scored = opening(model) + known, [token for own in tokens for token in own.ids]
+        counts_end = end is not None and (context is None if self.end is None else self.end)
+        if counts_end or self.word_boundaries:
+            scored.append(model.tokenizer.special.document_end if end is None else end)
+        # From left to right a text is open-ended. In the other orders, the model has to see where it ends.
+        after = [] if counts_end or self.method == "forward" else closing(model) if end is None else [end]
+        ids = np.array(before + scored + after, dtype=np.int64)
+        measures = np.zeros((len(ids), 4 if isinstance(self._measure, TokenMeasures) else 1))
+        first, stop = len(before), len(before) + len(scored)
+        return _Text(list(zip(parts, tokens, strict=True)), ids, first, stop, measures, counts_end)
 
     def _scored(self, block: list[_Text]) -> Iterator[Score]:
         model = self.model
@@ -177,11 +148,23 @@ class Scorer:
         requests = (((text, places), request) for text in batched for places, request in self._requests(text))
         for (text, places), targets, measures in score_requests(model, requests, self._measure):
             text.measures[places[targets]] += measures
-        return map(self._result, block)
+        return (score for text in block for score in self._results(text))
 
     @property
     def _n_orders(self) -> int:
         return self.orders if self.method == "random" else 1
+
+    @cached_property
+    def _ahead(self) -> list[int]:
+        """What a masked model reads after its target, from left to right.
+
+        A mask for each later token would tell it the text's length, so a prefix's score would depend on what follows.
+        With no masks at all, it would expect the text to end at every step.
+        """
+        model = self.model
+        if self.method != "forward" or model.objective.autoregressive:
+            return []
+        return [model.tokenizer.special.mask] * _MASKS_AHEAD + closing(model)
 
     def _ordered(self, targets: np.ndarray, turn: int, window: int) -> np.ndarray:
         if self.method == "random":
@@ -194,13 +177,15 @@ class Scorer:
             ids, targets = text.ids[places], np.flatnonzero((places >= scored.start) & (places < scored.stop))
             if self.method == "pseudo":
                 yield from ((places, ScoringRequest(ids, target)) for target in targets[:, None])
+            elif self._ahead:
+                yield from ((places, ScoringRequest(np.r_[ids[: at + 1], self._ahead], np.r_[at])) for at in targets)
             elif len(targets):
                 for turn in range(self._n_orders):
                     yield places, ScoringRequest(ids, self._ordered(targets, turn, window), n_shared=int(targets[0]))
 
     def _windows(self, text: _Text) -> Iterator[tuple[np.ndarray, range]]:
         """Overlapping windows. What has been scored is context for the next, and what has not stays out of sight."""
-        size, first, stop = window_of(self.model), text.first, text.stop
+        size, first, stop = window_of(self.model) - len(self._ahead), text.first, text.stop
         if len(text.ids) <= size:
             yield np.arange(len(text.ids)), range(first, stop)
             return
@@ -218,18 +203,23 @@ class Scorer:
                 )
             return
         step = max(1, size // 2)
-        for start in range(first, stop, step):
-            end = min(start + step, stop)
-            if self.method != "backward":
-                yield places(end - size, end), range(start, end)
-            else:
+        if self.method == "backward":
+            for start in range(first, stop, step):
                 left = max(head, first - (size - step + 1) // 2) if start == first else start
-                yield places(left, left + size), range(start, end)
+                yield places(left, left + size), range(start, min(start + step, stop))
+            return
+        # The windows lie at fixed places, so what a token sees does not depend on where the text ends.
+        start = first
+        for end in range(head + size, stop + step, step):
+            if end > start:
+                yield places(end - size, end), range(start, min(end, stop))
+                start = end
 
     def _score_through_memory(self, text: _Text, turn: int) -> None:
         model, size, first = self.model, window_of(self.model), text.first
         # The first scored window starts with the end of the context; any more of it goes into memory before.
-        anchor = max(0, first - size // 2)
+        # A context that fits in one window is read whole, as it is before a shorter text.
+        anchor = first - size // 2 if first >= size else 0
         spans = [(max(0, start), start + size) for start in range(anchor - size, -size, -size)][::-1]
         spans += [(start, min(start + size, text.stop)) for start in range(anchor, text.stop, size)]
         if self.method == "backward":
@@ -253,18 +243,29 @@ class Scorer:
                         model, states_BPD[0], text.ids[left + order], self._measure
                     )
 
-    def _result(self, text: _Text) -> Score:
-        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.first + text.n_scored]
+    def _results(self, text: _Text) -> Iterator[Score]:
+        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.stop]
         measures = text.measures[text.first : text.stop] / self._n_orders
-        total, tokens, words = float(measures[: len(ids), LOG_PROB].sum()), None, None
+        spelling = [x for part, tokens in text.parts for x in spelling_log_probs(tokenizer, part, tokens)]
+        measures[: len(spelling), LOG_PROB] += spelling
+        log_probs, start = measures[:, LOG_PROB], 0
+        if self.word_boundaries:
+            log_probs = with_boundaries(measures, ids, tokenizer, opens_text=text.first == len(opening(self.model)))
+        for number, (part, tokens) in enumerate(text.parts, 1):
+            has_end = text.counts_end and number == len(text.parts)
+            own = slice(start, start := start + len(tokens.ids) + has_end)
+            yield self._result(part, tokens, ids[own].tolist(), log_probs[own], measures[own])
+
+    def _result(self, text: str, own: Tokens, ids: list[int], log_probs: np.ndarray, measures: np.ndarray) -> Score:
+        """`ids` are the text's `own` tokens, and its end if that counts."""
+        tokenizer, total, tokens, words = self.model.tokenizer, float(log_probs.sum()), None, None
         if self.per_token:
-            rows = zip(ids.tolist(), text.offsets, measures.tolist(), strict=False)
+            rows = zip(ids, [*own.offsets, (len(text), len(text))], measures.tolist(), strict=False)
             tokens = [
                 TokenScore(tokenizer.piece(token), *span, row[LOG_PROB], row[ENTROPY], round(row[RANK]))
                 for token, span, row in rows
             ]
         if self.per_word or self.word_boundaries:
-            spaced = tokenizer.spacing.spaced[ids] if self.word_boundaries else None
-            words = word_scores(text.text, text.offsets[:-1], measures, spaced)
-        n_unknown = int((ids == tokenizer.special.unknown).sum())
-        return Score(text.text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens, words)
+            words = word_scores(text, own.offsets, log_probs, measures)
+        n_unknown = sum(token == tokenizer.special.unknown for token in ids)
+        return Score(text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens, words)

@@ -13,6 +13,7 @@ from torch import Tensor
 from permlm.runtime.model import Model
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
+from permlm.text.tokenizer import Tokenizer
 
 _WORD = rf"{UNSPACED_CHARACTER}\p{{M}}*|(?:(?!{UNSPACED_CHARACTER})\S)+"
 _SEGMENTED = regex.compile(rf"{UNSPACED_CHARACTER} +{UNSPACED_CHARACTER}").search
@@ -51,12 +52,23 @@ class TokenMeasures:
         return torch.stack([own_P1[:, 0], entropy_P, 1 + (log_probs_PV > own_P1).sum(1), boundary_P], 1)
 
 
-def word_scores(text: str, offsets: Sequence[Span], measures: np.ndarray, spaced: np.ndarray | None) -> list[WordScore]:
-    """`measures` has a row for each of `offsets`. With `spaced`, a flag for each, it has one more for the text's end.
+def with_boundaries(measures: np.ndarray, ids: np.ndarray, tokenizer: Tokenizer, opens_text: bool) -> np.ndarray:
+    """The log-probabilities of a text's tokens and of its end, where each word pays for its own end.
 
-    A tokenizer that leads with a space puts the news that a word has ended into the next word's first token. With
-    `spaced`, it goes back to the word that ended (Oh and Schuler 2024; Pimentel and Meister 2024).
+    A tokenizer that leads with a space puts the news that a word has ended into the next word's first token. This
+    moves it back to the word that ended (Oh and Schuler 2024; Pimentel and Meister 2024).
     """
+    spacing, boundaries = tokenizer.spacing, measures[:, BOUNDARY].clip(1e-30, 1 - 1e-7)
+    starts_word = np.r_[spacing.spaced[ids[:-1]] & ~np.r_[False, spacing.blank[ids[:-1]]][:-1], True]
+    moved = np.where(starts_word, np.log(boundaries), 0)
+    log_probs = measures[:, LOG_PROB] - moved + np.r_[moved[1:], 0]
+    if opens_text and not starts_word[0]:  # the first word competes only with others that have no space
+        log_probs[0] -= math.log1p(-boundaries[0])
+    return log_probs
+
+
+def word_scores(text: str, offsets: Sequence[Span], log_probs: np.ndarray, measures: np.ndarray) -> list[WordScore]:
+    """`log_probs` and `measures` have a row for each of `offsets`."""
     words = _words(text, offsets)
     if not words:
         return []
@@ -64,25 +76,19 @@ def word_scores(text: str, offsets: Sequence[Span], measures: np.ndarray, spaced
     # A token of spaces belongs to the word after it.
     last_characters = (end if text[start:end].strip() else end + 1 for start, end in offsets)
     owners = np.array([min(bisect_left(ends, end), len(words) - 1) for end in last_characters], dtype=np.int64)
-    log_probs = np.bincount(owners, measures[: len(owners), LOG_PROB], len(words)).astype(float)
+    totals = np.bincount(owners, log_probs[: len(owners)], len(words)).astype(float)
     firsts = dict(zip(*(found.tolist() for found in np.unique(owners, return_index=True)), strict=True))
-    if spaced is not None and firsts:
-        boundaries, before = measures[:, BOUNDARY].clip(1e-30, 1 - 1e-7), None
-        for word, token in firsts.items():
-            if spaced[token]:
-                log_probs[word] -= math.log(boundaries[token])
-                if before is not None:
-                    log_probs[before] += math.log(boundaries[token])
-            elif before is None:
-                log_probs[word] -= math.log1p(-boundaries[token])
-            before = word
-        log_probs[before] += math.log(boundaries[len(owners)])
     scores = []
-    for word, ((start, end), log_prob) in enumerate(zip(words, log_probs.tolist(), strict=True)):
+    for word, ((start, end), log_prob) in enumerate(zip(words, totals.tolist(), strict=True)):
         first = measures[firsts[word]].tolist() if word in firsts else None  # None if the tokenizer drops the word
         entropy, rank = (first[ENTROPY], round(first[RANK])) if first else (None, None)
-        scores.append(WordScore(text[start:end], start, end, log_prob, -log_prob / math.log(2), entropy, rank))
+        scores.append(WordScore(text[start:end], start, end, log_prob, bits(log_prob), entropy, rank))
     return scores
+
+
+def bits(log_prob: float) -> float:
+    """The surprisal."""
+    return 0.0 - log_prob / math.log(2)
 
 
 def _words(text: str, offsets: Sequence[Span]) -> list[Span]:

@@ -10,8 +10,14 @@ SENTENCE_END = r"^\s?[.!?。！？]$"  # as the text of a token
 
 _is_unspaced = regex.compile(UNSPACED_CHARACTER).match
 _is_word_character = regex.compile(WORD_CHARACTER).match
-_ATTACHED = regex.compile(r"(?i)[,;:!?…%\p{Pe}”»]|\.(?!\w)|(n['’]t|['’](s|m|d|re|ve|ll))\b|[\"'’](?![^\s.,;:!?])").match
-_OPENING = regex.compile(r"(?:\p{Ps}|(?<!\S)[\p{Pi}„\"'])$").search
+_ATTACHED = regex.compile(
+    r"(?i)[,;:!?…%°\p{Pe}”»]|\.(?!\w)|(n['’]t|['’](s|m|d|re|ve|ll))\b|[\"'’](?![^\s.,;:!?])|[-‐‑/]\p{L}|[–—]\w"
+).match
+# An opening bracket or quotation mark; a hyphen, dash or slash that hangs on a word; or French "l'" and its like.
+_OPENING = regex.compile(r"(?ri)([\p{Ps}¿¡]|(?<!\S)[\p{Pi}\"']|\S[\p{Pd}/\\_@]|\b([cdjlmnt]|qu)['’])\Z").match
+_SIGN = regex.compile(r"(?r)((?<!\d)[\p{Sc}#]|(?<!\S)[-−+±~@])\Z").match  # that a number follows
+_IN_QUOTATION = regex.compile(r'(?r)(?<!\S)"[^"]*\Z').match
+ends_sentence = regex.compile(r"(?r)\p{Sentence_Terminal}\W*").match
 _SPACE_BY_HAN = regex.compile(rf" (?=[\p{{Han}}{_WIDE_MARKS}])|(?<=[\p{{Han}}{_WIDE_MARKS}]) ")
 
 # Words and punctuation marks; in scripts without spaces, characters.
@@ -28,8 +34,10 @@ def is_word_character(character: str) -> bool:
 
 
 def is_spaced_after(before: str, text: str) -> bool:
-    """Whether a writer would put a space between the two. None stands before "." or "n't", or after "(" or “."""
-    return not (is_unspaced(text[0]) or _ATTACHED(text) or _OPENING(before[-2:]))
+    """Whether a writer would put a space between the two. None stands before "." or "n't", or after "(" or "well-"."""
+    if is_unspaced(before[-1]) or is_unspaced(text[0]) or _OPENING(before) or (_SIGN(before) and text[0].isdigit()):
+        return False
+    return not (_IN_QUOTATION(before) if text == '"' else _ATTACHED(text))
 
 
 def close_up(text: str) -> str:

@@ -1,12 +1,26 @@
-"""Counting the tokens that a tokenizer does not know. Different texts look alike to a model wherever they have one."""
+"""The tokens that a tokenizer does not know. Different texts look alike to a model wherever they have one."""
 
+import math
+import sys
 from collections.abc import Iterable, Sequence
 
 from permlm.console import Tally, excerpt
-from permlm.text.tokenizer import Tokenizer
+from permlm.text.tokenizer import Tokenizer, Tokens
 from permlm.text.vocabulary import cut_at_spaces
 
 _PART_CHARS = 100_000
+_CHARACTER_LOG_PROB = -math.log(sys.maxunicode + 1)  # of a blind guess among all of Unicode
+
+
+def spelling_log_probs(tokenizer: Tokenizer, text: str, tokens: Tokens) -> list[float]:
+    """For each token, log p(its characters | the token): 0, unless it is the unknown one.
+
+    The model predicts only that something unknown comes. Without this charge, any junk would be as likely as that.
+    """
+    return [
+        _CHARACTER_LOG_PROB * max(1, len(text[start:end].strip())) if token == tokenizer.special.unknown else 0.0
+        for token, (start, end) in zip(*tokens, strict=True)
+    ]
 
 
 class UnknownTokens:
