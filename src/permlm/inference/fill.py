@@ -125,7 +125,7 @@ class Filler:
         return list(_with_texts(sorted(found, key=filler._cost), gaps.template))
 
     def _gaps(self, text: str) -> Gaps:
-        return Gaps(Template.parse(text, self.gap_mark), self.model.tokenizer, widest_window(self.model))
+        return Gaps(Template.parse(text, self.gap_mark), self.model.tokenizer, widest_window(self.model), self.require)
 
     def _check_size(self, lengths: list[Sequence[int]]) -> None:
         n_combinations = math.prod(min(len(own), MAX_COMBINATIONS + 1) for own in lengths)

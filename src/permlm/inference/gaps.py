@@ -14,6 +14,7 @@ from permlm.errors import DataError
 from permlm.text.checks import check_text
 from permlm.text.scripts import SENTENCE_END, WORD_CHARACTER, is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
+from permlm.text.typed import TypedForms
 from permlm.text.unknown import UnknownTokens
 
 MAX_GAP = 64
@@ -97,16 +98,17 @@ def _written_gap(found: re.Match[str]) -> tuple[int, Gap]:
 class Gaps:
     """A template under one tokenizer. The context's ids are `contexts`, and a gap follows each but the last."""
 
-    def __init__(self, template: Template, tokenizer: Tokenizer, reach: int) -> None:
-        """No window sees further than `reach` tokens from a gap."""
+    def __init__(self, template: Template, tokenizer: Tokenizer, reach: int, required: Sequence[str] = ()) -> None:
+        """No window sees further than `reach` tokens from a gap. A `required` text is written as it was typed."""
         self.template, self.tokenizer = template, tokenizer
+        self._as_typed = TypedForms(tokenizer, " ".join([*template.fragments, *required]))
         self.contexts: list[list[int]] = []
         self.starts: list[Start] = []
         unknown = UnknownTokens(tokenizer)
         for index, fragment in enumerate(template.fragments):
             is_last = index == len(template.gaps)
-            # A space before a gap is no token of its own: the gap's first token brings it.
-            typed = fragment if is_last or tokenizer.spaces == "tokens" else fragment.rstrip()
+            # A space before a gap is no token of its own: the gap's first token brings it. Nor is one at the end.
+            typed = fragment if tokenizer.spaces == "tokens" and not is_last else fragment.rstrip()
             typed = _ends_of(typed, reach * _CHARS_A_TOKEN)
             ids = tokenizer.tokenize(typed, continues=index > 0).ids
             unknown.add_encoded(typed, ids)
@@ -154,6 +156,7 @@ class Gaps:
         text = self.tokenizer.continuation(ids)
         if self.starts[gap] != "any":
             text = text.lstrip()
+        text = self._as_typed(text, self.template.fragments[gap][-1:])
         typed = self.template.gaps[gap].characters  # which keep their case, whatever the tokenizer does
         return "".join(old or new for old, new in zip(typed, text, strict=True)) if len(typed) == len(text) else text
 
