@@ -32,9 +32,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from permlm.engine import allocator
 from permlm.kernels.cpu.native import library
 from permlm.pretraining.recipes import Recipe
-from permlm.runtime import allocator
 from permlm.settings import LoadOptions
 
 BASE_STEP = partial(workloads.training_step, size="base", vocab_size=32_000, seq_len=512, mem_len=384)

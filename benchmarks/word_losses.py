@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import permlm
+from permlm.engine.windows import closing, opening
 from permlm.inference.requests import ScoringRequest, score_requests
-from permlm.runtime.windows import closing, opening
 
 
 def request(model, words, hidden, closed):

@@ -17,6 +17,9 @@ import torch.nn.functional as F
 import transformers
 
 from permlm.api import LanguageModel
+from permlm.engine.devices import find_device
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.formats.families.xlnet import XLNet
 from permlm.formats.loading import load_tokenizer
 from permlm.kernels.wrappers import wrapped_layers
@@ -30,8 +33,6 @@ from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.stream import Stream
 from permlm.pretraining.windows import Windows
-from permlm.runtime.devices import find_device
-from permlm.runtime.model import Model, Pretraining
 from permlm.settings import LoadOptions, VocabularyOptions
 from permlm.tasks.classify import Classify
 from permlm.tasks.common.job import FinetuningJob

@@ -6,8 +6,8 @@ from helpers import FACTS, KERNEL_NAMES, prose
 from hypothesis import HealthCheck, settings
 
 import permlm
+from permlm.engine import devices
 from permlm.kernels.cpu.native import library
-from permlm.runtime import devices
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
 

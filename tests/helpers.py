@@ -8,13 +8,14 @@ import torch
 
 import permlm
 from permlm.api import LanguageModel
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.formats.families import FAMILIES
 from permlm.kernels import apply_kernels, attention, remove_kernels
 from permlm.kernels.overrides import override
 from permlm.model.batch import Batch
 from permlm.model.network import Network
 from permlm.model.ranks import ranks_of
-from permlm.runtime.model import Model, Pretraining
 from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
 

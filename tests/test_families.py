@@ -13,11 +13,11 @@ from checkpoints import CONFIGS, DECODERS, MASKED, TEXT, language_model, saved
 from helpers import close, from_hub, gradients, joint, random_batch, with_kernel
 
 import permlm
+from permlm.engine.provenance import Pretraining
+from permlm.engine.weights import rebuilt
 from permlm.model.adapters import add_adapters
 from permlm.model.decoding import DecodeState
 from permlm.pretraining.start import converted
-from permlm.runtime.model import Pretraining
-from permlm.runtime.weights import rebuilt
 from permlm.settings import PretrainOptions
 
 VARIANTS = [(family, {}) for family in DECODERS] + [

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import permlm
 from permlm import PermlmError
 from permlm.api import LanguageModel
+from permlm.engine.batching import by_length
 from permlm.inference.sampling import Sampling
 from permlm.model.decoding import DecodeState
-from permlm.runtime.batching import by_length
 
 SCHEMES = pytest.mark.parametrize("positions", ["relative", "absolute"])
 OBJECTIVES = pytest.mark.parametrize("objective", ["plm", "mlm", "clm"])

@@ -11,9 +11,9 @@ from helpers import CHINESE, QUICK, REFERENCE, close, json_rows, prose, same_wei
 
 import permlm
 from permlm import PermlmError
+from permlm.engine.windows import window_of
 from permlm.pretraining.pretrain import _conclude
 from permlm.pretraining.recipes import choose_recipe, new_network
-from permlm.runtime.windows import window_of
 from permlm.settings import PretrainOptions
 from permlm.training.checkpoints import Counters
 

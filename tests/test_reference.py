@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import REFERENCE, close, with_kernel
 
+from permlm.engine.weights import rebuilt
 from permlm.formats.loading import load_model
 from permlm.formats.tensorflow import converted, variable_of
 from permlm.formats.tf_bundle import read_index, read_tensor
@@ -14,7 +15,6 @@ from permlm.model.batch import Batch
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of, visible
-from permlm.runtime.weights import rebuilt
 from permlm.tasks.qa import span_loss
 
 CASES = [path.stem for path in sorted(REFERENCE.glob("*.npz")) if not path.stem.startswith(("07", "08"))]

@@ -12,9 +12,9 @@ from helpers import REFERENCE, close, json_rows, prose, same_weights, with_kerne
 
 import permlm
 from permlm import PermlmError
+from permlm.engine.model import Model
 from permlm.kernels.overrides import Override
 from permlm.pretraining.job import PretrainingJob
-from permlm.runtime.model import Model
 from permlm.text import store
 from permlm.training.muon import Muon
 from permlm.training.updater import Updater
@@ -218,7 +218,7 @@ def test_a_checkpoint_of_a_later_release_is_refused_and_not_set_aside(copy, whol
 
 def test_several_processes_do_not_train_on_mps(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr("permlm.runtime.devices.best_device", lambda: "mps")
+    monkeypatch.setattr("permlm.engine.devices.best_device", lambda: "mps")
     assert training_device(None).type == "mps"
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from permlm.api import LanguageModel, load
+from permlm.engine.windows import closing, opening, window_of
 from permlm.errors import import_extra
 from permlm.inference.generate import Generator
 from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.inference.sampling import Sampling
 from permlm.inference.words import LOG_PROB, RANK, TokenMeasures
-from permlm.runtime.windows import closing, opening, window_of
 from permlm.text.json_tokenizer import JsonTokenizer
 
 _TemplateLM: Any = import_extra("lm_eval.api.model", "lm-eval").TemplateLM

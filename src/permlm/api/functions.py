@@ -7,10 +7,10 @@ from typing import Any
 
 from permlm.api.arguments import PathLike, RowsInMemory, sources
 from permlm.api.language_model import LanguageModel
+from permlm.engine.devices import find_device
 from permlm.formats.loading import load_model
 from permlm.pretraining import prepare as preparing
 from permlm.pretraining import pretrain as pretraining
-from permlm.runtime.devices import find_device
 from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions, TaskName
 from permlm.tasks.common import finetune as finetuning
 from permlm.training.in_memory import InMemory

@@ -15,6 +15,9 @@ from permlm.api.results import Results
 from permlm.console import say, summed_reports
 from permlm.data.pairs import read_pairs
 from permlm.data.texts import InputText, input_texts, texts_to_score
+from permlm.engine.model import Model
+from permlm.engine.weights import fill_weights
+from permlm.engine.windows import closing, longest_pass, opening
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
 from permlm.formats.folder import describe, described, write_model
@@ -31,9 +34,6 @@ from permlm.inference.score_rows import Totals, score_rows
 from permlm.model.batch import Batch
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
-from permlm.runtime.model import Model
-from permlm.runtime.weights import fill_weights
-from permlm.runtime.windows import closing, longest_pass, opening
 from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
 from permlm.storage import new_output
 from permlm.tasks.common.registry import distinct_texts, evaluate_task, predict_file, task_of

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Base, Pretraining
+from permlm.engine.weights import NoInitialisation, check_tensor, fill_weights, rebuilt
 from permlm.errors import FormatError
 from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, described
 from permlm.formats.tensors import checksum, read_tensors
 from permlm.model.adapters import add_adapters, is_adapter, merged
-from permlm.runtime.model import Base, Model, Pretraining
-from permlm.runtime.weights import NoInitialisation, check_tensor, fill_weights, rebuilt
 from permlm.storage import fields_of
 from permlm.text.tokenizer import SETTINGS_FILE
 from permlm.text.vocabulary import read_tokenizer

@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
+from permlm.engine.determinism import own_randomness
+from permlm.engine.model import Model
 from permlm.formats.onnx import write_onnx
 from permlm.formats.transformers import write_transformers
-from permlm.runtime.determinism import own_randomness
-from permlm.runtime.model import Model
 from permlm.settings import check_choice
 from permlm.storage import PARTIAL, new_output, remove, require_unused
 

@@ -11,14 +11,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Embedding, Pretraining
+from permlm.engine.weights import fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.model.adapters import is_adapter, merged
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Embedding, Model, Pretraining
-from permlm.runtime.weights import fill_weights, skeleton
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.vocabulary import read_tokenizer

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.provenance import Base
 from permlm.errors import FormatError, HubError, SettingsError
 from permlm.formats.adapters import Unmerged, read_adapted
 from permlm.formats.bases import KEPT_BASE, RUN_FILE, base_folder, model_files, tokenizer_files
@@ -23,7 +25,6 @@ from permlm.formats.transformers import (
     read_transformers_tokenizer,
     read_transformers_weights,
 )
-from permlm.runtime.model import Base, Model
 from permlm.settings import MAX_RANK, check_number
 from permlm.storage import fields_of, read_bytes, read_json
 from permlm.text.json_tokenizer import JsonTokenizer

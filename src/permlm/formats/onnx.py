@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.weights import rebuilt
 from permlm.errors import UnsupportedError, import_extra
 from permlm.formats.tokenizer_export import write_foreign_tokenizer
 from permlm.kernels.quantisation import BLOCK
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
-from permlm.runtime.model import Model
-from permlm.runtime.weights import rebuilt
 from permlm.storage import write_json
 
 FORMAT_VERSION = 1  # of task.json

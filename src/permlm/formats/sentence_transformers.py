@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.provenance import Embedding
 from permlm.errors import FormatError
 from permlm.formats.files import Folder
 from permlm.formats.strict import StrictSettings, refuse
-from permlm.runtime.model import Embedding, Model
 from permlm.storage import fields_of, write_json
 
 MODULES_FILE = "modules.json"

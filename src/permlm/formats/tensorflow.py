@@ -14,12 +14,13 @@ from typing import IO, Any
 from torch import Tensor
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
+from permlm.engine.weights import check_tensor, fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families.xlnet import refuse_other_mathematics
 from permlm.formats.tf_bundle import Entry, read_index, read_tensor
 from permlm.model.config import NetworkConfig
-from permlm.runtime.model import Model, Pretraining
-from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.normalise import XLNET_RULES

@@ -9,11 +9,11 @@ import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from permlm.console import say
+from permlm.engine.model import Model
 from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.tokenizer_config import CONFIG_FILE
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
 from permlm.storage import write_json
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.no_tokenizer import NoTokenizer

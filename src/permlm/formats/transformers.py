@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.provenance import Embedding, Pretraining
+from permlm.engine.weights import check_tensor, fill_weights, skeleton
 from permlm.errors import FormatError, NewerFormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.families.family import HEAD_CLASSES, Family
@@ -20,8 +23,6 @@ from permlm.formats.strict import matches
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.formats.tokenizer_export import pad_token_id, write_foreign_tokenizer
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Embedding, Model, Pretraining
-from permlm.runtime.weights import check_tensor, fill_weights, skeleton
 from permlm.storage import fields_of, read_json, write_json
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer

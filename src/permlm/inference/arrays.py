@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
+from permlm.engine.batching import in_blocks
 from permlm.inference.embed import Embedder
-from permlm.runtime.batching import in_blocks
 from permlm.storage import new_output, require_unused_file, staged
 
 _BLOCK_TEXTS = 256

@@ -8,10 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from permlm.console import Tally, excerpt
+from permlm.engine.batching import by_length, packed_batch
+from permlm.engine.model import Model
+from permlm.engine.provenance import Embedding
+from permlm.engine.windows import empty_memory, overlapping, window_of
 from permlm.errors import UnsupportedError
-from permlm.runtime.batching import by_length, packed_batch
-from permlm.runtime.model import Embedding, Model
-from permlm.runtime.windows import empty_memory, overlapping, window_of
 from permlm.settings import check_choice
 from permlm.text.checks import check_text
 from permlm.text.tokenizer import Packed

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from permlm.engine.batching import in_blocks
+from permlm.engine.model import Model
 from permlm.errors import DataError, SettingsError, UnsupportedError
 from permlm.inference.constraints import Constraints
 from permlm.inference.gap_groups import GapGroup, gap_groups, widest_window
@@ -16,8 +18,6 @@ from permlm.inference.gaps import Gaps, Template
 from permlm.inference.requests import ScoringRequest, total_log_probs
 from permlm.inference.search import Proposal, Search
 from permlm.notebook import Shown
-from permlm.runtime.batching import in_blocks
-from permlm.runtime.model import Model
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from permlm.console import say
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, longest_pass, opening, window_of
 from permlm.errors import DataError
 from permlm.inference.requests import ScoringRequest
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, longest_pass, opening, window_of
 
 _WIDEST_WINDOW = 1024  # to which a relative model's window stretches, to hold gaps that lie far apart
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from permlm.console import excerpt, report, say
+from permlm.engine.batching import in_blocks
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, empty_memory, opening, reads_through_memory, window_of
 from permlm.errors import UnsupportedError
 from permlm.formats.generation_config import GenerationConfig
 from permlm.inference.sampling import Sampling
 from permlm.model.batch import Batch
 from permlm.model.decoding import DecodeState
 from permlm.model.memory import Memory
-from permlm.runtime.batching import in_blocks
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, empty_memory, opening, reads_through_memory, window_of
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import is_word_character

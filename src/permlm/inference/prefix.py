@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
 from permlm.model.batch import Batch
 from permlm.model.cache import KeyValues, LayerCache, Past
-from permlm.runtime.model import Model
 
 
 class Prefix:

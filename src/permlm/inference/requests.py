@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from permlm.engine.batching import BATCH_TOKENS, by_length, in_blocks
+from permlm.engine.model import Model
 from permlm.errors import UnsupportedError
 from permlm.inference.prefix import Prefix
 from permlm.model.batch import Batch
 from permlm.model.padding import pad, pad_targets, padding_mask
-from permlm.runtime.batching import BATCH_TOKENS, by_length, in_blocks
-from permlm.runtime.model import Model
 
 T = TypeVar("T")
 Measure = Callable[[Tensor, Tensor], Tensor]  # from [P, V] log-probabilities and [P, 1] true tokens, to [P] or [P, K]

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
 from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, with_boundaries, word_scores
 from permlm.notebook import Shown
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 from permlm.text.continuation import tokenize_parts

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
 from permlm.inference.constraints import Constraints, Plan
 from permlm.inference.gap_groups import GapGroup
 from permlm.model.decoding import DecodeState
-from permlm.runtime.model import Model
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import regex
 import torch
 from torch import Tensor
 
-from permlm.runtime.model import Model
+from permlm.engine.model import Model
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
 from permlm.text.tokenizer import Tokenizer

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from permlm.engine.model import Model
 from permlm.model.memory import Memory
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.distillation import distillation_loss
@@ -23,7 +24,6 @@ from permlm.pretraining.job import PretrainingJob
 from permlm.pretraining.spans import sentence_starts, word_starts
 from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import LINE_SEARCH, Instance, Window, Windows
-from permlm.runtime.model import Model
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.job import TrainingBatch
 from permlm.training.token_clipping import clipping_tokens

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from permlm.data.corpus import Corpus
 from permlm.data.reader import Source, name_of
+from permlm.engine.model import Model
+from permlm.engine.windows import longest_pass
 from permlm.errors import SettingsError
 from permlm.inference.score import perplexity_of
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.stream import Stream
-from permlm.runtime.model import Model
-from permlm.runtime.windows import longest_pass
 from permlm.settings import EvaluateOptions, check_number
 from permlm.text.store import TokenStore
 from permlm.training.world import World

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from permlm.engine.model import Model
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.stream import Stream
 from permlm.pretraining.windows import Instance, Windows
-from permlm.runtime.model import Model
 from permlm.training.job import TrainingBatch
 from permlm.training.world import World
 

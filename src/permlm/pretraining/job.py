@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from permlm.engine.model import Model
 from permlm.model.memory import Memory
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.small_corpus import add_noise
 from permlm.pretraining.windows import Windows
-from permlm.runtime.model import Model
 from permlm.training.job import Job, TrainingBatch
 from permlm.training.world import World
 

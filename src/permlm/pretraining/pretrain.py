@@ -10,6 +10,9 @@ import torch
 
 from permlm.console import say
 from permlm.data.reader import Source
+from permlm.engine.determinism import own_randomness, seed_generators
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
@@ -27,8 +30,6 @@ from permlm.pretraining.small_corpus import SmallCorpus
 from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
 from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
 from permlm.pretraining.windows import Windows
-from permlm.runtime.determinism import own_randomness, seed_generators
-from permlm.runtime.model import Model, Pretraining
 from permlm.settings import PretrainOptions, flag
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
 from permlm.training.adapters import adapt, open_start

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.objectives import objective_named
-from permlm.runtime.model import Pretraining
 from permlm.settings import PretrainOptions, flag
 
 _SEPARATORS = 4  # the most that two segments add

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 
 from permlm.console import say
 from permlm.data.textfile import TextFile
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
+from permlm.engine.weights import rebuilt
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.loading import load_tokenizer
 from permlm.model.attention import Attention
@@ -21,8 +24,6 @@ from permlm.model.positions import sinusoids
 from permlm.model.vocabulary import VocabularyHead
 from permlm.pretraining.cooccurrence import token_vectors
 from permlm.pretraining.data import Data
-from permlm.runtime.model import Model, Pretraining
-from permlm.runtime.weights import rebuilt
 from permlm.settings import MAX_SEQ_LEN, PretrainOptions
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer

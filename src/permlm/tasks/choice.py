@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.data.reader import Source
+from permlm.engine.model import Model
 from permlm.model.heads import BLOCKED, HeadConfig
-from permlm.runtime.model import Model
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.options import ChoiceExample, choice_example, choice_records, read_choices
 from permlm.tasks.common.sequence import SequenceItem, SequenceTask

@@ -12,9 +12,9 @@ from permlm.console import excerpt, report, say
 from permlm.data.cells import spelled
 from permlm.data.labels import extended_labels, label_names, labels_in, separator_of, whole
 from permlm.data.reader import Source
+from permlm.engine.model import Model
 from permlm.errors import DataError, FormatError
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
 from permlm.tasks.common.metrics import class_metrics

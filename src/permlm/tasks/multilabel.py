@@ -15,9 +15,9 @@ from permlm.data.columns import find_column, label_columns, named_column
 from permlm.data.labels import label_names, labels_in, separator_of, whole
 from permlm.data.reader import Source
 from permlm.data.records import Records
+from permlm.engine.model import Model
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
 from permlm.tasks.common.metrics import f1

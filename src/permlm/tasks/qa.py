@@ -14,8 +14,8 @@ from torch import Tensor
 
 from permlm.console import report
 from permlm.data.reader import Source
+from permlm.engine.model import Model
 from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
-from permlm.runtime.model import Model
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
 from permlm.tasks.common.task import Item, Mistake, Prediction, Task

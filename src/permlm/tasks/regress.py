@@ -9,9 +9,9 @@ from torch import Tensor
 
 from permlm.data.labels import numbers_in
 from permlm.data.reader import Source
+from permlm.engine.model import Model
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.metrics import pearson, spearman
 from permlm.tasks.common.sequence import SequenceItem

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from permlm.console import excerpt, report
 from permlm.data.reader import Source
+from permlm.engine.model import Model
+from permlm.engine.windows import overlapping
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig, TokenHead
 from permlm.model.padding import pad, padding_mask
-from permlm.runtime.model import Model
-from permlm.runtime.windows import overlapping
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tags, tags_of
 from permlm.tasks.common.metrics import f1

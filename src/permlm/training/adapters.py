@@ -1,11 +1,11 @@
 """Training low-rank adapters in place of the weights."""
 
+from permlm.engine.model import Model
+from permlm.engine.weights import rebuilt
 from permlm.formats.adapters import Unmerged
 from permlm.formats.bases import keep_base
 from permlm.formats.loading import load_model, load_unmerged
 from permlm.model.adapters import add_adapters
-from permlm.runtime.model import Model
-from permlm.runtime.weights import rebuilt
 from permlm.settings import FinetuneOptions, PretrainOptions
 from permlm.training.run import Run
 from permlm.training.world import World

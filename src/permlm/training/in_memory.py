@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from permlm.data.reader import Source
+from permlm.engine.model import Model
 from permlm.formats.tensors import checksum
-from permlm.runtime.model import Model
 
 
 @dataclass(frozen=True)

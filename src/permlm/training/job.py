@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from permlm.engine.model import Model
 from permlm.model.batch import Batch
 from permlm.model.memory import Memory
-from permlm.runtime.model import Model
 from permlm.training.world import World
 
 

@@ -11,10 +11,10 @@ from datetime import timedelta
 import torch
 
 from permlm.console import Meter, say
+from permlm.engine.devices import explaining_out_of_memory
 from permlm.errors import TrainingError
 from permlm.formats.folder import write_model
 from permlm.kernels.wrappers import wrapped_layers
-from permlm.runtime.devices import explaining_out_of_memory
 from permlm.training.checkpoints import (
     Counters,
     encrypt_memory,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from permlm.runtime.model import Model
+from permlm.engine.model import Model
 from permlm.training.muon import Muon
 from permlm.training.plan import Plan
 

@@ -11,11 +11,11 @@ import filelock
 import torch
 
 from permlm.console import say
+from permlm.engine.devices import training_precision
 from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.bases import KEPT_BASE, RUN_FILE, keep_earlier_model
 from permlm.formats.folder import MODEL_FILE
 from permlm.model.config import NetworkConfig
-from permlm.runtime.devices import training_precision
 from permlm.settings import TrainingOptions, flag
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
 from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer

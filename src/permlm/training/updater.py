@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from permlm.engine.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
+from permlm.engine.determinism import seed_generators
 from permlm.errors import SettingsError, TrainingError
 from permlm.kernels.cuda import graphs
 from permlm.model.memory import Memory
-from permlm.runtime.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
-from permlm.runtime.determinism import seed_generators
 from permlm.training.checkpoints import MEMORY
 from permlm.training.job import Job, TrainingBatch
 from permlm.training.optimizer import Optimizer

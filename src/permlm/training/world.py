@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from permlm.engine.devices import find_device
 from permlm.errors import PermlmError, TrainingError, UnsupportedError
-from permlm.runtime.devices import find_device
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from permlm.engine.provenance import Pretraining
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     SIMPLE_SPAN_HEAD,
@@ -14,7 +15,6 @@ from permlm.formats.families.family import (
 )
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 EMBEDDING_NAMES = {

@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
 from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings, require_plain_head
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
 
 
 class DecoderFamily(Family):

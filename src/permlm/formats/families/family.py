@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
 from permlm.formats.generation_config import IN_MODEL_CONFIG
 from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 Settings = Mapping[str, Any]

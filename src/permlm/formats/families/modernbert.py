@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
     USUAL_SIZES,
@@ -19,7 +21,6 @@ from permlm.formats.families.family import (
 from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 # Ours, theirs and their default.

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from permlm.engine.model import Model
 from permlm.formats.families.bert import Bert
 from permlm.formats.families.family import Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model
 from permlm.text.tokenizer import Tokenizer
 
 

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
@@ -16,7 +18,6 @@ from permlm.formats.families.family import (
 )
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 _SIZES = {"n_layers": "n_layer", "width": "d_model", "n_heads": "n_head", "ff_width": "d_inner"}

@@ -16,6 +16,8 @@ import regex
 import torch
 
 from permlm.console import with_parts
+from permlm.engine.batching import by_length, in_blocks
+from permlm.engine.model import Model
 from permlm.inference.correction.confusions import COSTS, Confusions, is_han
 from permlm.inference.correction.passages import Passage, Unit, passages
 from permlm.inference.requests import ScoringRequest, score_requests, total_log_probs
@@ -23,8 +25,6 @@ from permlm.model.batch import Batch
 from permlm.model.decoding import DecodeState
 from permlm.model.padding import pad, padding_mask
 from permlm.notebook import Shown
-from permlm.runtime.batching import by_length, in_blocks
-from permlm.runtime.model import Model
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import WORD_CHARACTER

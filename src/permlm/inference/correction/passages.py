@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import regex
 
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, opening, window_of
 from permlm.inference.correction.confusions import COSTS, Confusions, is_han
 from permlm.inference.requests import ScoringRequest
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, opening, window_of
 from permlm.text.normalise import Span
 from permlm.text.scripts import WORD_CHARACTER
 

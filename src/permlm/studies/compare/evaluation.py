@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, opening
 from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.pretraining.spans import word_starts
 from permlm.pretraining.stream import Stream
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, opening
 from permlm.text.tokenizer import Tokenizer
 
 GAP_TOKENS = 3

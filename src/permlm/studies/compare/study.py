@@ -7,13 +7,13 @@ from typing import Any
 
 from permlm.console import say
 from permlm.data.corpus import Corpus
+from permlm.engine.devices import find_device
 from permlm.errors import DataError, SettingsError
 from permlm.formats.loading import load_tokenizer
 from permlm.pretraining.data import Data
 from permlm.pretraining.prepare import open_source, origin_of
 from permlm.pretraining.pretrain import pretrain
 from permlm.pretraining.run_tokens import RunTokens
-from permlm.runtime.devices import find_device
 from permlm.settings import CompareOptions, DataOptions, EvaluateOptions, FinetuneOptions, PretrainOptions
 from permlm.studies.compare.evaluation import SharedEvaluation
 from permlm.studies.compare.report import write_report

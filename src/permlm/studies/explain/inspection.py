@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from permlm.engine.model import Model
+from permlm.engine.windows import closing, opening
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
@@ -17,8 +19,6 @@ from permlm.model.layout import AttentionLayout
 from permlm.model.objectives import Objective
 from permlm.model.positions import sinusoid_index
 from permlm.model.ranks import distances
-from permlm.runtime.model import Model
-from permlm.runtime.windows import closing, opening
 from permlm.settings import check_number
 from permlm.studies.explain.order import Order
 

@@ -13,16 +13,16 @@ import torch
 
 from permlm.console import say
 from permlm.data.reader import Source, name_of
+from permlm.engine.determinism import own_randomness, seed_generators
+from permlm.engine.model import Model
+from permlm.engine.weights import rebuilt
+from permlm.engine.windows import longest_pass, window_of
 from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.heads import HeadConfig, make_head
 from permlm.pretraining.recipes import new_network
 from permlm.pretraining.start import look_at_neighbours, new_model
-from permlm.runtime.determinism import own_randomness, seed_generators
-from permlm.runtime.model import Model
-from permlm.runtime.weights import rebuilt
-from permlm.runtime.windows import longest_pass, window_of
 from permlm.settings import FinetuneOptions, PretrainOptions, TaskName, check_choice, flag
 from permlm.tasks.common.job import FinetuningJob
 from permlm.tasks.common.registry import distinct_texts, read_examples, task_named

@@ -7,10 +7,10 @@ from typing import Any
 from permlm import plugins
 from permlm.data.reader import Source, name_of
 from permlm.data.sheet import check_sheet
+from permlm.engine.batching import in_blocks
+from permlm.engine.model import Model
 from permlm.errors import DataError, UnsupportedError
 from permlm.model.heads import HeadConfig
-from permlm.runtime.batching import in_blocks
-from permlm.runtime.model import Model
 from permlm.settings import ColumnOptions, DataOptions, EvaluateOptions
 from permlm.tasks.common.analysis import by_class, write_mistakes
 from permlm.tasks.common.task import Example, Prediction, Task

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from permlm.console import say
+from permlm.engine.batching import BATCH_TOKENS
+from permlm.engine.model import Model
 from permlm.formats.families import FAMILIES
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead
-from permlm.runtime.batching import BATCH_TOKENS
-from permlm.runtime.model import Model
 from permlm.settings import FinetuneOptions
 from permlm.tasks.common.task import E, Item, Task
 from permlm.text.tokenizer import Packed

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from permlm.data.reader import Source
+from permlm.engine.batching import by_length, packed_batch
+from permlm.engine.model import Model
+from permlm.engine.windows import window_of
 from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.model.heads import HeadConfig
-from permlm.runtime.batching import by_length, packed_batch
-from permlm.runtime.model import Model
-from permlm.runtime.windows import window_of
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.text.tokenizer import Packed
 from permlm.training.job import TrainingBatch

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from permlm.engine.model import Model
 from permlm.model.memory import Memory
-from permlm.runtime.model import Model
 from permlm.settings import MAX_SEQ_LEN
 
 _SHORTEST_WINDOW = 128

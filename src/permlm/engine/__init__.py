@@ -1,5 +1,5 @@
 """A model that is ready to run: network, tokenizer and head, with its device, precision and batching."""
 
-from permlm.runtime.determinism import settle_vector_maths
+from permlm.engine.determinism import settle_vector_maths
 
 settle_vector_maths()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from permlm.engine.model import Model
+from permlm.engine.provenance import Pretraining
 from permlm.errors import FormatError, UnsupportedError
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.network import Network
-from permlm.runtime.model import Model, Pretraining
 from permlm.text.tokenizer import Tokenizer
 
 
