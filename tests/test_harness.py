@@ -86,3 +86,10 @@ def test_a_permutation_model_scores_and_writes_until_a_stop(run):
     (right, is_greedy), (wrong, is_not) = model.loglikelihood(asked(("The cat", " drinks"), ("The cat", " hunts")))
     assert right > wrong and is_greedy and not is_not
     assert model.generate_until(asked(("The cat", {"until": ["."], "max_gen_toks": 8}))) == [" drinks milk"]
+
+
+def test_an_unknown_token_pays_for_its_characters_as_it_does_in_a_score(run):
+    model, junk = HarnessModel(lm := permlm.load(run)), " ☃☃☃"
+    (real, _), (unknown, is_greedy) = model.loglikelihood(asked(("☃ The cat", " hunts"), ("☃ The cat", junk)))
+    assert real > unknown and not is_greedy
+    close([real, unknown], [lm.score(text, context="☃ The cat").log_prob for text in (" hunts", junk)], 1e-3)

@@ -22,6 +22,7 @@ from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.inference.sampling import Sampling
 from permlm.inference.words import LOG_PROB, RANK, TokenMeasures
 from permlm.text.json_tokenizer import JsonTokenizer
+from permlm.text.unknown import spelling_log_probs
 
 _TemplateLM: Any = import_extra("lm_eval.api.model", "lm-eval").TemplateLM
 _utils: Any = import_extra("lm_eval.models.utils", "lm-eval")
@@ -74,6 +75,20 @@ class HarnessModel(_TemplateLM):
             known = self.lm.tokenizer.templates.before + known
         return known or [self.eot_token_id], scored
 
+    def loglikelihood(self, requests: Sequence[Any], **options: Any) -> list[tuple[float, bool]]:
+        charges = [self._spelling(*request.args[:2]) for request in requests]
+        found = zip(super().loglikelihood(requests, **options), charges, strict=True)
+        return [(log_prob + charge, is_greedy and not charge) for (log_prob, is_greedy), charge in found]
+
+    def _spelling(self, context: str, continuation: str) -> float:
+        """What the continuation's unknown tokens pay for their characters, as they do in `score`."""
+        tokenizer = self.lm.tokenizer
+        if tokenizer.special.unknown is None:
+            return 0.0
+        tokens = tokenizer.tokenize(text := context + continuation)
+        charges = zip(spelling_log_probs(tokenizer, text, tokens), tokens.offsets, strict=True)
+        return sum(charge for charge, (_, end) in charges if end > len(context))
+
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
@@ -98,7 +113,7 @@ class HarnessModel(_TemplateLM):
         """Of every character of each text, white space included, and of no end token."""
         texts = [request.args[0] for request in requests]
         if self._is_bare:
-            return [self._total(self._windows(text)) for text in texts]
+            return [self._total(self._windows(text)) + self._spelling("", text) for text in texts]
         scores: Any = self.lm.score([text.rstrip() for text in texts], end=False)
         return [
             score.log_prob + self._total(self._last_spaces(text)) for text, score in zip(texts, scores, strict=True)
