@@ -170,6 +170,17 @@ def test_adapters_open_by_their_name_over_a_base_on_the_hub_or_in_their_folder(t
         assert same_weights(permlm.load(tmp_path / f"{name}-further"), further)
 
 
+def test_a_base_is_asked_only_for_its_weights_and_its_tokenizer(tmp_path, hub, adapter):
+    """Offline, any other file could be one of which the cache knows nothing, and so cause a warning."""
+    for path in (tmp_path / "adapter").glob("*tokenizer.json"):  # as in `english`
+        path.unlink()
+    shutil.rmtree(tmp_path / "cache")
+    hub.asked.clear()
+    assert permlm.load(tmp_path / "adapter").predict(TEXT) == adapter.predict(TEXT)
+    assert "tokenizer.json" in hub.asked
+    assert not {"adapter_config.json", "chat_template.jinja", "modules.json"} & set(hub.asked)
+
+
 def test_adapters_record_their_bases_commit_and_outlive_a_later_one(tmp_path, hub, adapter, folders):
     assert json.loads((tmp_path / "adapter/permlm.json").read_text())["base"]["revision"] == hub.first
     hub.publish(NAME, folders[1])

@@ -108,12 +108,14 @@ def _read_whole(place: Place, name: str) -> Model:
 
 
 def _read_base(place: Place, name: str, adapter: Path) -> Model:
-    """Adapters with their own tokenizer need only the weights, so they open even if the base itself is refused."""
+    """Only what the adapters need, so that they open even if the base on its own is refused."""
     files = Folder(place) if isinstance(place, Path) else place
-    is_foreign = isinstance(place, Hub) or (files.first(*WEIGHT_FILES) and not files.find(MODEL_FILE))
-    if is_foreign and (adapter / SETTINGS_FILE).is_file():
-        return read_transformers_weights(files)
-    return _read_whole(place, name)
+    if isinstance(place, Path) and (files.find(MODEL_FILE) or not files.first(*WEIGHT_FILES)):
+        return _read_whole(place, name)
+    model = read_transformers_weights(files)
+    if (adapter / SETTINGS_FILE).is_file():
+        return model
+    return replace(model, tokenizer=read_transformers_tokenizer(files))
 
 
 def _read_local(path: Path) -> Model:

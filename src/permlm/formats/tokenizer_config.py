@@ -141,9 +141,13 @@ class TokenizerConfig:
         # Qwen has no start token, which a chat template may ask about.
         kept: dict[str, Any] = {"bos_token": None} if self.given.get("bos_token", "") is None else {}
         kept |= {key: self.values[key] for key in ("pad_token", "padding_side", "chat_template") if key in self.values}
-        if path := self.files.find("chat_template.jinja"):
-            kept["chat_template"] = read_bytes(path).decode().replace("\r\n", "\n")
         return kept | named | ({"additional_special_tokens": self.markers} if self.markers else {})
+
+
+def read_chat_template(files: Folder) -> dict[str, str]:
+    """Newer folders keep this setting in a file of its own."""
+    path = files.find("chat_template.jinja")
+    return {"chat_template": read_bytes(path).decode().replace("\r\n", "\n")} if path else {}
 
 
 def _spelled(value: Any) -> Any:

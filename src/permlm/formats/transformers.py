@@ -21,6 +21,7 @@ from permlm.formats.generation_config import GENERATION_FILE, read_generation_co
 from permlm.formats.sentence_transformers import read_embedding, write_embedding
 from permlm.formats.strict import matches
 from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.formats.tokenizer_config import read_chat_template
 from permlm.formats.tokenizer_export import pad_token_id, write_foreign_tokenizer
 from permlm.model.heads import HeadConfig
 from permlm.storage import fields_of, read_json, write_json
@@ -83,7 +84,8 @@ def read_transformers(files: Folder) -> Model:
             f"{path}: pad_token_id = {settings['pad_token_id']} is also the token that the tokenizer puts after a "
             "text, so transformers' head reads the token before that one, and permlm's does not"
         )
-    model.tokenizer_config = tokenizer_config
+    with fields_of(Path(str(files))):
+        model.tokenizer_config = tokenizer_config | read_chat_template(files)
     if config.causal or (config.relative and config.lm_head):  # transformers generates with no other
         model.generation_config = read_generation_config(files, settings)
     model.embedding = read_embedding(files, model)
