@@ -10,7 +10,7 @@ from checkpoints import language_model
 from helpers import close
 
 import permlm
-from permlm.model.conversion import with_placeholders
+from permlm.model.batch import with_placeholders
 from permlm.pretraining import pretrain
 from permlm.pretraining.distillation import distillation_loss
 from permlm.pretraining.teachers import MaskedTeacher

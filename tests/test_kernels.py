@@ -20,8 +20,8 @@ from permlm.kernels.cpu import tiled, tiles, vocabulary
 from permlm.kernels.cpu.linear import linear
 from permlm.kernels.operands import Terms
 from permlm.kernels.wrappers import wrapped_layers
+from permlm.model.attention import AttentionLayout
 from permlm.model.heads import HeadConfig, make_head
-from permlm.model.layout import AttentionLayout
 
 SCHEMES = pytest.mark.parametrize("positions", ["relative", "absolute"])
 

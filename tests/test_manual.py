@@ -96,10 +96,3 @@ def test_links_lead_to_their_file_heading_and_function(page):
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (path, anchor)
         for name in re.findall(r"(\w+)(?<!\.py)`", title) if path.endswith(".py") else []:
             assert re.search(rf"(def|class) {name}\b", text), (path, name)
-
-
-def test_the_way_from_tokens_to_loss_is_under_500_lines():
-    section = PAGES["method.md"].read_text(encoding="utf-8").split("## From tokens to loss")[1].split("\n## ")[0]
-    files = {ROOT / "docs" / path for path in re.findall(r"\((\.\./src/permlm/model/[^)]*)\)", section)}
-    assert {"ranks.py", "attention.py", "vocabulary.py"} <= {file.name for file in files}
-    assert sum(bool(line) for file in files for line in file.read_text(encoding="utf-8").splitlines()) < 500

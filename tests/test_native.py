@@ -22,9 +22,9 @@ from permlm import Batch, Memory
 from permlm.kernels import apply_kernels
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.native import library
+from permlm.model.attention import AttentionLayout
 from permlm.model.cache import KeyValues
-from permlm.model.layout import AttentionLayout
-from permlm.model.parts import ACTIVATIONS
+from permlm.model.config import ACTIVATIONS
 from permlm.model.ranks import HIDDEN, TokenIndex
 
 NATIVE = pytest.mark.usefixtures("compiled_kernels")

@@ -26,8 +26,7 @@ from permlm.inference.score import Score, TokenScore
 from permlm.inference.score_rows import PartScore
 from permlm.inference.words import WordScore
 from permlm.model.config import NetworkConfig
-from permlm.model.network import Network
-from permlm.model.output import Output
+from permlm.model.network import Network, Output
 from permlm.text.store import TokenStore
 from permlm.text.tokenizer import Tokenizer, Tokens
 

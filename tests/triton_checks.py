@@ -12,7 +12,7 @@ from permlm.kernels.cuda import attention, graphs, relative, relative_operator
 from permlm.kernels.operands import Terms
 from permlm.kernels.overrides import override
 from permlm.kernels.wrappers import wrapped_layers
-from permlm.model.layout import AttentionLayout
+from permlm.model.attention import AttentionLayout
 from permlm.model.ranks import TokenIndex
 
 

@@ -6,8 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from permlm.model.batch import Batch
-from permlm.model.padding import pad, padding_mask
+from permlm.model.batch import Batch, pad, padding_mask
 from permlm.text.tokenizer import Packed
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from permlm.engine.batching import BATCH_TOKENS, by_length, in_blocks
 from permlm.engine.model import Model
 from permlm.errors import UnsupportedError
 from permlm.inference.prefix import Prefix
-from permlm.model.batch import Batch
-from permlm.model.padding import pad, pad_targets, padding_mask
+from permlm.model.batch import Batch, pad, pad_targets, padding_mask
 
 T = TypeVar("T")
 Measure = Callable[[Tensor, Tensor], Tensor]  # from [P, V] log-probabilities and [P, 1] true tokens, to [P] or [P, K]

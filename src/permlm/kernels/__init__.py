@@ -12,9 +12,7 @@ from permlm.kernels.overrides import Kernel, override, restore
 from permlm.model.adapters import AdaptedLinear
 from permlm.model.attention import Attention
 from permlm.model.heads import SpanHead
-from permlm.model.layer import Layer
-from permlm.model.network import Network
-from permlm.model.vocabulary import VocabularyHead
+from permlm.model.network import Layer, Network, VocabularyHead
 
 KERNELS: dict[type[nn.Module], dict[str, Kernel]] = {
     nn.Linear: {"forward": linear.forward},

@@ -8,9 +8,8 @@ from permlm.kernels.cpu.tiled import attend_tiled
 from permlm.kernels.cuda.fused import attend_fused
 from permlm.kernels.operands import once_per_layout, operands_of, terms_of
 from permlm.kernels.overrides import is_untouched
-from permlm.model.attention import Attention
+from permlm.model.attention import Attention, AttentionLayout
 from permlm.model.cache import KeyValues
-from permlm.model.layout import AttentionLayout
 
 Result = tuple[Tensor, Tensor | None]
 

@@ -8,9 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from permlm.model.attention import Attention
+from permlm.model.attention import Attention, AttentionLayout
 from permlm.model.cache import KeyValues
-from permlm.model.layout import AttentionLayout
 from permlm.model.ranks import TokenIndex
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from permlm.kernels import apply_kernels, remove_kernels
 from permlm.kernels.cuda.attention import checked_attention
 from permlm.kernels.precision import answering_in, in_use
-from permlm.model.layer import Layer
-from permlm.model.network import Network
+from permlm.model.network import Layer, Network
 
 
 @contextmanager

@@ -1,19 +1,57 @@
-"""Attention, for both streams at once. Without relative positions only q_i·k_j / √H is left of
+"""Attention, for both streams at once, and the positions that enter it.
 
-score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
+    score[i, j] = ((q_i + u)·k_j + (q_i + v)·(R_{i−j} W_r) + (q_i + s)·S_{same segment or not}) / √H
+
+Without relative positions, the score is q_i·k_j / √H alone.
 """
+
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from permlm.model.cache import KeyValues
-from permlm.model.config import NetworkConfig
-from permlm.model.conversion import gate_scores
-from permlm.model.layout import AttentionLayout
-from permlm.model.parts import make_norm
-from permlm.model.positions import sinusoid_index
-from permlm.model.ranks import distances
-from permlm.model.rotary import rotate
+from permlm.model.config import NetworkConfig, make_norm
+from permlm.model.ranks import TokenIndex, distances, visible
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionLayout:
+    """The ranks and positions of the queries and keys. It is worked out once, and layers of one kind share it."""
+
+    queries: TokenIndex
+    keys: TokenIndex
+    max_distance: int
+    n_content: int  # the first n_content queries are the content stream's, and the rest the query stream's
+    need_weights: bool = False
+    window: int | None = None  # the longest distance that is seen
+    query_rotation: Tensor | None = None
+    key_rotation: Tensor | None = None  # of the new keys only: those in a cache are already rotated
+
+    def visible(self) -> Tensor:
+        """[B, 1, Q, K]."""
+        return visible(self.queries, self.keys, self.window)[:, None]
+
+    def for_layers(self, config: NetworkConfig) -> list[Self]:
+        """A layout for each layer. Local layers get their window, and their own rotary base."""
+        far = near = self._rotated(config, config.rotary_base)
+        if config.local_layers:
+            near = replace(
+                self._rotated(config, config.local_rotary_base or config.rotary_base), window=config.local_window
+            )
+        return [near if number in config.local_layers else far for number in range(config.n_layers)]
+
+    def _rotated(self, config: NetworkConfig, base: float) -> Self:
+        if config.positions != "rotary":
+            return self
+        turns = rotation(self.queries.positions, config.head_width, base)
+        return replace(self, query_rotation=turns, key_rotation=turns[..., : self.n_content, :])
+
+    def without_content(self) -> Self:
+        """For the query stream alone."""
+        turns = None if self.query_rotation is None else self.query_rotation[..., self.n_content :, :]
+        return replace(self, queries=self.queries[:, self.n_content :], n_content=0, query_rotation=turns)
 
 
 class QueryBiases(nn.Module):
@@ -71,7 +109,7 @@ class Attention(nn.Module):
         scores_BNQK = scores_BNQK if self.right_gate is None else scores_BNQK + gate_scores(self.right_gate, layout)
         visible_B1QK = layout.visible()
         weights_BNQK = scores_BNQK.masked_fill(~visible_B1QK, torch.finfo(scores_BNQK.dtype).min).softmax(-1)
-        # A query with nothing to see has spread its weight over hidden keys, its own token among them.
+        # If a query may see no key, softmax spreads its weight over all of them, its own token included. Zero those.
         weights_BNQK = weights_BNQK * visible_B1QK
         return self.dropout(weights_BNQK) @ seen.value, weights_BNQK
 
@@ -88,3 +126,37 @@ class Attention(nn.Module):
         segment_BNQ2 = (query_BNQH + biases.segment[:, None]) @ self.segment_keys.permute(1, 2, 0)
         same_B1QK = queries.segments[:, None, :, None] == keys.segments[:, None, None, :]
         return scores_BNQK + torch.where(same_B1QK, segment_BNQ2[..., :1], segment_BNQ2[..., 1:])
+
+
+def sinusoids(max_distance: int, width: int, device: torch.device) -> Tensor:
+    """Relative positions: R for the distances +max_distance, …, 0, …, -max_distance."""
+    distances_R = (max_distance - torch.arange(2 * max_distance + 1, device=device)).float()
+    frequencies = 1 / 10_000 ** (torch.arange(0, width, 2, device=device).float() / width)
+    angles = distances_R[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def sinusoid_index(distance: Tensor, max_distance: int) -> Tensor:
+    """The row of R for each distance. A longer one counts as the longest, which is all that `clamp_len` does."""
+    return max_distance - distance.clamp(-max_distance, max_distance)
+
+
+def rotation(positions_BT: Tensor, head_width: int, base: float) -> Tensor:
+    """[2, B, 1, T, H]: the cosines and the sines. Feature i is paired with feature i + H/2."""
+    frequencies = 1 / base ** (torch.arange(0, head_width, 2, device=positions_BT.device).float() / head_width)
+    angles = positions_BT[:, None, :, None].float() * frequencies
+    cosines, sines = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)])
+
+
+def rotate(x_BNTH: Tensor, rotation: Tensor | None) -> Tensor:
+    """Rotary positions: turn q or k by angles that grow with the position, so that q·k depends on their distance."""
+    if rotation is None:
+        return x_BNTH
+    first, second = x_BNTH.chunk(2, -1)
+    return (x_BNTH * rotation[0] + torch.cat([second, first], -1) * rotation[1]).to(x_BNTH.dtype)
+
+
+def gate_scores(gate_N: Tensor, layout: AttentionLayout) -> Tensor:
+    """[B, N, Q, K]: each head's gate at the keys on a query's right, which a decoder has never seen."""
+    return gate_N[:, None, None] * (distances(layout.queries, layout.keys) < 0)[:, None]

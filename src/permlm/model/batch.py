@@ -1,14 +1,17 @@
-"""What the network takes and gives, as PyTorch users have it."""
+"""The network's input: rows of tokens with their ranks, and the padding that gives rows one length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from permlm.errors import SettingsError
 from permlm.model.ranks import HIDDEN, TokenIndex
+
+Rows = Sequence[Sequence[int] | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -118,3 +121,43 @@ def _mask(tensor: Tensor, name: str) -> Tensor:
 
 _CONVERSIONS = dict.fromkeys(["tokens", "targets", "positions", "segments"], _integers)
 _CONVERSIONS |= {"ranks": _ranks, "real": _mask, "backwards": _mask}
+
+
+def with_placeholders(batch: Batch, mask_id: int) -> Batch:
+    """For a masked model: give each hidden token a mask token of rank 0 at its position, as MPNet does.
+
+    The first target is then predicted exactly as the masked model would predict it. Only gaps with context after them
+    get placeholders. In open-ended text they would tell its length, so a prefix's score would depend on what follows.
+    """
+    batch = batch.standardised()
+    index = batch.index()
+    real_BT = torch.ones_like(index.ranks, dtype=torch.bool) if batch.real is None else batch.real
+    last_known_B1 = index.positions.masked_fill(index.ranks != 0, -1).amax(1, keepdim=True)
+    in_gap_BT = real_BT & (index.ranks > 0) & (index.positions < last_known_B1)
+    if not (most := int(in_gap_BT.sum(1).max())):
+        return batch
+    chosen_BP = in_gap_BT.long().argsort(dim=1, descending=True, stable=True)[:, :most]
+    whole = index.then(replace(index.take(chosen_BP), ranks=torch.zeros_like(chosen_BP)))
+    tokens_BT = torch.cat([batch.tokens, torch.full_like(chosen_BP, mask_id)], 1)
+    real_BT = torch.cat([real_BT, in_gap_BT.gather(1, chosen_BP)], 1)
+    return Batch(tokens_BT, whole.ranks, batch.targets, whole.positions, whole.segments, real_BT)
+
+
+def pad(rows: Rows) -> Tensor:
+    """Stack the rows, filling up on the right with 0."""
+    padded = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def pad_targets(rows: Rows) -> Tensor:
+    """Spare slots repeat their row's targets. A 0 there would have a masked model mask the row's first token."""
+    most = max(1, *map(len, rows))
+    return pad([row if len(row) == most else np.resize(row, most) for row in rows])
+
+
+def padding_mask(rows: Rows) -> Tensor:
+    """True where `pad(rows)` holds an entry of a row."""
+    lengths_B = torch.tensor([len(row) for row in rows])
+    return torch.arange(int(lengths_B.max())) < lengths_B[:, None]

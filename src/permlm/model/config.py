@@ -1,7 +1,11 @@
-"""The shape of a network."""
+"""The shape of a network, and the norms and activations that it can name."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
+
+from torch import nn
 
 from permlm.errors import SettingsError
 
@@ -122,3 +126,18 @@ SIZES: dict[str, dict[str, Any]] = {
     "base": {"n_layers": 12, "width": 768, "n_heads": 12, "head_width": 64, "ff_width": 3072, "activation": "gelu"},
     "large": {"n_layers": 24, "width": 1024, "n_heads": 16, "head_width": 64, "ff_width": 4096, "activation": "gelu"},
 }
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, approximate="tanh"),
+    "silu": nn.SiLU,
+}
+
+
+def make_norm(config: NetworkConfig, width: int | None = None, *, wanted: bool = True) -> nn.Module:
+    if not wanted:
+        return nn.Identity()
+    if config.norm == "rms":
+        return nn.RMSNorm(width or config.width, config.norm_eps)
+    return nn.LayerNorm(width or config.width, config.norm_eps, bias=config.norm_bias)

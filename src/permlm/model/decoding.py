@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.model.batch import Batch
+from permlm.model.batch import Batch, pad, padding_mask
 from permlm.model.cache import LayerCache, Past
 from permlm.model.memory import Memory
 from permlm.model.network import Network
-from permlm.model.padding import pad, padding_mask
 from permlm.model.ranks import TokenIndex
 
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from permlm.errors import SettingsError
 from permlm.model.config import NetworkConfig
-from permlm.model.initialisation import initialise
-from permlm.model.parts import Transform
+from permlm.model.network import Transform, initialise
 
 BLOCKED = -1e30
 

@@ -15,13 +15,10 @@ from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import rebuilt
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.loading import load_tokenizer
-from permlm.model.attention import Attention
+from permlm.model.attention import Attention, sinusoids
 from permlm.model.config import SIZES, NetworkConfig
-from permlm.model.initialisation import initialise
-from permlm.model.network import Network
+from permlm.model.network import Network, VocabularyHead, initialise
 from permlm.model.objectives import Objective, objective_named
-from permlm.model.positions import sinusoids
-from permlm.model.vocabulary import VocabularyHead
 from permlm.pretraining.cooccurrence import token_vectors
 from permlm.pretraining.data import Data
 from permlm.settings import MAX_SEQ_LEN, PretrainOptions

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from permlm.engine.model import Model
-from permlm.model.batch import Batch
-from permlm.model.padding import pad
+from permlm.model.batch import Batch, pad
 from permlm.text.tokenizer import Tokenizer
 
 _TAUGHT_STEPS = 3  # of each gap; each costs a pass

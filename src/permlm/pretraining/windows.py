@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from permlm.errors import SettingsError
-from permlm.model.batch import Batch
+from permlm.model.batch import Batch, pad, pad_targets, padding_mask
 from permlm.model.objectives import objective_named
-from permlm.model.padding import pad, pad_targets, padding_mask
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.spans import choose_spans, choose_tokens, word_starts

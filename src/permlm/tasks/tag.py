@@ -18,8 +18,8 @@ from permlm.data.reader import Source
 from permlm.engine.model import Model
 from permlm.engine.windows import overlapping
 from permlm.errors import DataError
+from permlm.model.batch import pad, padding_mask
 from permlm.model.heads import HeadConfig, TokenHead
-from permlm.model.padding import pad, padding_mask
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tags, tags_of
 from permlm.tasks.common.metrics import f1

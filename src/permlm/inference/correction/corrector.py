@@ -21,9 +21,8 @@ from permlm.engine.model import Model
 from permlm.inference.correction.confusions import COSTS, Confusions, is_han
 from permlm.inference.correction.passages import Passage, Unit, passages
 from permlm.inference.requests import ScoringRequest, score_requests, total_log_probs
-from permlm.model.batch import Batch
+from permlm.model.batch import Batch, pad, padding_mask
 from permlm.model.decoding import DecodeState
-from permlm.model.padding import pad, padding_mask
 from permlm.notebook import Shown
 from permlm.settings import check_number
 from permlm.text.checks import check_text

@@ -12,10 +12,10 @@ from permlm.kernels.overrides import is_untouched
 from permlm.kernels.precision import answering_in, forget_copies, in_use, rounded_once
 from permlm.kernels.quantisation import linear_in_int8
 from permlm.model.adapters import AdaptedLinear
+from permlm.model.attention import AttentionLayout
 from permlm.model.cache import KeyValues
 from permlm.model.heads import SpanHead
-from permlm.model.layer import Layer
-from permlm.model.layout import AttentionLayout
+from permlm.model.network import Layer
 
 FEW_ROWS = 256
 _MATRIX_UNIT_ROWS = 16

@@ -13,7 +13,7 @@ from torch import Tensor
 from permlm.kernels.cpu.dropout import draw_kept, keep
 from permlm.kernels.cpu.tiles import Tile, tiles_of
 from permlm.kernels.operands import Terms, new_heads
-from permlm.model.layout import AttentionLayout
+from permlm.model.attention import AttentionLayout
 
 # Up to this many weights a layer are kept for the backward pass; more are computed again there.
 KEPT_WEIGHTS = 2**22

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from permlm.kernels.operands import once_per_layout, other_segment
-from permlm.model.layout import AttentionLayout
-from permlm.model.positions import sinusoid_index
+from permlm.model.attention import AttentionLayout, sinusoid_index
 from permlm.model.ranks import TokenIndex, distances, visible
 
 TILE_SCORES = 2**19  # 2 MB of scores, so that a tile's few tensors stay in the processor's cache

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from permlm.kernels.cpu.linear import linear
 from permlm.kernels.overrides import is_untouched
 from permlm.kernels.precision import forget_copies
-from permlm.model.vocabulary import VocabularyHead
+from permlm.model.network import VocabularyHead
 
 CHUNK_LOGITS = 2**21
 

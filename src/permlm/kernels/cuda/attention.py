@@ -11,9 +11,8 @@ from permlm.kernels.attention import Result, dropout_rate, fused
 from permlm.kernels.cuda import graphs
 from permlm.kernels.cuda.checks import agrees
 from permlm.kernels.operands import terms_of
-from permlm.model.attention import Attention
+from permlm.model.attention import Attention, AttentionLayout
 from permlm.model.cache import KeyValues
-from permlm.model.layout import AttentionLayout
 from permlm.model.network import Network
 from permlm.model.ranks import TokenIndex
 

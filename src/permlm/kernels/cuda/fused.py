@@ -7,9 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.kernels.operands import Terms, once_per_layout, other_segment
-from permlm.model.conversion import gate_scores
-from permlm.model.layout import AttentionLayout
-from permlm.model.positions import sinusoid_index
+from permlm.model.attention import AttentionLayout, gate_scores, sinusoid_index
 from permlm.model.ranks import distances
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from permlm.kernels.cuda import relative
 from permlm.kernels.operands import Terms
-from permlm.model.layout import AttentionLayout
+from permlm.model.attention import AttentionLayout
 from permlm.model.ranks import HIDDEN, TokenIndex
 
 _HIDDEN_IN_32_BITS = 2**30

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.model.batch import Batch
+from permlm.model.batch import Batch, pad, padding_mask
 from permlm.model.decoding import Decoder, DecodeState
 from permlm.model.memory import Memory
 from permlm.model.network import Network
 from permlm.model.objectives import Objective
-from permlm.model.padding import pad, padding_mask
 from permlm.model.ranks import ranks_of
 
 _PASS_TOKENS = 2048  # that decoding puts through the network at once

@@ -3,8 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from permlm.model.batch import Batch
-from permlm.model.conversion import with_placeholders
+from permlm.model.batch import Batch, with_placeholders
 from permlm.model.decoding import CachedDecoder, Decoder, DecodeState
 from permlm.model.memory import Memory
 from permlm.model.network import Network

@@ -12,12 +12,9 @@ from permlm.engine.windows import closing, opening
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
-from permlm.model.attention import Attention
+from permlm.model.attention import Attention, AttentionLayout, gate_scores, sinusoid_index
 from permlm.model.cache import KeyValues
-from permlm.model.conversion import gate_scores
-from permlm.model.layout import AttentionLayout
 from permlm.model.objectives import Objective
-from permlm.model.positions import sinusoid_index
 from permlm.model.ranks import distances
 from permlm.settings import check_number
 from permlm.studies.explain.order import Order

@@ -9,7 +9,7 @@ from torch import Tensor
 from permlm.kernels.cpu.dropout import draw_seed
 from permlm.kernels.cpu.native.library import Struct, call, can_take, exactly, is_plain, with_unit_step
 from permlm.kernels.operands import new_heads, once_per_layout
-from permlm.model.layout import AttentionLayout
+from permlm.model.attention import AttentionLayout
 
 
 class Indices(NamedTuple):

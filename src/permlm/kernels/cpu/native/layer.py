@@ -12,10 +12,9 @@ from permlm.kernels.cpu.native.library import Struct, call, can_take, exactly, i
 from permlm.kernels.operands import once_per_layout, operands_of
 from permlm.kernels.overrides import activation_name, is_untouched
 from permlm.kernels.precision import in_use
-from permlm.model.attention import Attention, QueryBiases
+from permlm.model.attention import Attention, AttentionLayout, QueryBiases
 from permlm.model.cache import KeyValues, LayerCache
-from permlm.model.layer import Layer
-from permlm.model.layout import AttentionLayout
+from permlm.model.network import Layer
 from permlm.model.ranks import HIDDEN
 
 _PARTS = {Layer, Attention, QueryBiases, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout}
