@@ -18,10 +18,10 @@ lint: .venv/.development
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.development
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/speed/speed.py $(ARGS)
 
 gpu-report: .venv/.development
-	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
+	$(BIN)/python benchmarks/speed/gpu_report.py $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """Kill each command that writes at random moments, run it again, and compare with an unbroken run (Linux only).
 
-python benchmarks/kill_writers.py text.txt labelled.csv
+python benchmarks/robustness/kill_writers.py text.txt labelled.csv
 """
 
 import argparse

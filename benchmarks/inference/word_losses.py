@@ -1,6 +1,6 @@
 """Losses in nats a word, so that models with different tokenizers can be compared.
 
-    python benchmarks/word_losses.py MODEL --passages words.jsonl --stories stories.jsonl
+    python benchmarks/inference/word_losses.py MODEL --passages words.jsonl --stories stories.jsonl
 
 A passage has `text`, and `hidden`: indices into its words. Its gaps are scored jointly, from left to right, given all
 other words. The first 24 words of the first 32 passages are also scored from the start token, with no end token.

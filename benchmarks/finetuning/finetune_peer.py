@@ -1,8 +1,8 @@
 """Fine-tune with permlm and with transformers: the same model, rows, rate, batch size, schedule and epochs.
 
-    python benchmarks/finetune_peer.py tag splits/wikigold --epochs 5 --batch-size 16 --seeds 3
-    python benchmarks/finetune_peer.py classify splits/sst2 --epochs 1 --batch-size 32 --sides permlm lora
-    python benchmarks/finetune_peer.py tag splits/wikigold --epochs 1 --batch-size 16 --sides identical
+    python benchmarks/finetuning/finetune_peer.py tag splits/wikigold --epochs 5 --batch-size 16 --seeds 3
+    python benchmarks/finetuning/finetune_peer.py classify splits/sst2 --epochs 1 --batch-size 32 --sides permlm lora
+    python benchmarks/finetuning/finetune_peer.py tag splits/wikigold --epochs 1 --batch-size 16 --sides identical
 
 The rows come from finetune_splits.py. Each run has a process of its own, trains on all the rows, and keeps its last
 weights. Its time is the processor's, with loading and saving. `identical` gives both libraries the same first

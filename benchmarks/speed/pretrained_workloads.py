@@ -15,7 +15,7 @@ import permlm
 
 BERT, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
-TEXT = (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8")
+TEXT = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8")
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 
 

@@ -1,6 +1,6 @@
 """How time and peak memory grow with the input. Each row runs in a process of its own (Linux only).
 
-python benchmarks/growth.py runs/tiny texts/train-*.txt [--only long-text prepare load large]
+python benchmarks/robustness/growth.py runs/tiny texts/train-*.txt [--only long-text prepare load large]
 """
 
 import argparse

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).parent.parent
-SPEED = "benchmarks/speed.py --device cuda --precision bf16 --rounds 3"
+ROOT = Path(__file__).parents[2]
+SPEED = "benchmarks/speed/speed.py --device cuda --precision bf16 --rounds 3"
 PARTS = [  # a title, seconds, and Python's arguments
     ("Tests", 130, "-m pytest -q -p no:cacheprovider tests/test_gpu.py"),
     ("Without --compile", 80, f"{SPEED} --only {{step}} generate-64 encode-8x128"),

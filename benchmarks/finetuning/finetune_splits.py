@@ -1,6 +1,6 @@
 """Make the rows that finetune_peer.py trains on, from public data, in Hugging Face's layouts.
 
-    python benchmarks/finetune_splits.py DATA OUT
+    python benchmarks/finetuning/finetune_splits.py DATA OUT
 
 DATA holds sst2/, wikigold/, squad2/, cmrc2018/ and stories/. OUT gets each NAME-train.jsonl and NAME-dev.jsonl.
 """

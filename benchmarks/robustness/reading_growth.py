@@ -1,6 +1,6 @@
 """Processor time and peak memory for awkward inputs, and for ten times as much. Linux only.
 
-python benchmarks/reading_growth.py MODEL CLASSIFIER
+python benchmarks/robustness/reading_growth.py MODEL CLASSIFIER
 """
 
 import argparse

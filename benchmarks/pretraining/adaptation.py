@@ -1,6 +1,6 @@
 """A BERT-family model before and after `pretrain --init`, on the same held-out span targets.
 
-python benchmarks/adaptation.py distilbert/distilbert-base-uncased runs/distilbert valid.txt
+python benchmarks/pretraining/adaptation.py distilbert/distilbert-base-uncased runs/distilbert valid.txt
 """
 
 import argparse

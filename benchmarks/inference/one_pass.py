@@ -1,6 +1,6 @@
 """A converted model beside its masked base in transformers, which needs a pass for each token.
 
-    python benchmarks/one_pass.py english answerdotai/ModernBERT-base
+    python benchmarks/inference/one_pass.py english answerdotai/ModernBERT-base
 
 Both sides give the chain rule's probability, run in turns in one process, and search with the same beam. transformers
 gets its passes in one batch, and computes logits at the targets alone. Ours includes tokenising.

@@ -1,6 +1,6 @@
 """The default run on the first bytes of a text, beside the unigram loss.
 
-python benchmarks/small_corpora.py en.txt zh.txt --kilobytes 20 60 180
+python benchmarks/pretraining/small_corpora.py en.txt zh.txt --kilobytes 20 60 180
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """How well and how fast `correct` mends spelling.
 
-    python benchmarks/spelling.py sentences chinese sighan15.tsv law.tsv medical.tsv
-    python benchmarks/spelling.py speed chinese sighan15.tsv law.tsv medical.tsv
-    python benchmarks/spelling.py synthetic english stories.jsonl
+    python benchmarks/inference/spelling.py sentences chinese sighan15.tsv law.tsv medical.tsv
+    python benchmarks/inference/spelling.py speed chinese sighan15.tsv law.tsv medical.tsv
+    python benchmarks/inference/spelling.py synthetic english stories.jsonl
 
 `sentences` reads columns `typed` and `right`, and counts as pycorrector does: a faulty sentence made exactly right is a
 hit, any other faulty one a miss, and a changed clean one a false alarm.

@@ -1,6 +1,6 @@
 """permlm beside its peers: the same shapes, threads and precision, in turns, in one run.
 
-    python benchmarks/speed.py [--quick] [--device cuda --precision bf16] [--only small-step scoring]
+    python benchmarks/speed/speed.py [--quick] [--device cuda --precision bf16] [--only small-step scoring]
 
 A row whose peer is not installed is left out, with a notice. sentence-transformers, ctranslate2 and gguf come from pip,
 and llama-bench with llama.cpp.

@@ -1,8 +1,8 @@
 """Gaps of unknown length in five-sentence stories: a few words, or the third sentence.
 
-    python benchmarks/open_gaps.py words english stories.jsonl --count 120
-    python benchmarks/open_gaps.py sentences english stories.jsonl --count 60
-    python benchmarks/open_gaps.py times english stories.jsonl --count 5
+    python benchmarks/inference/open_gaps.py words english stories.jsonl --count 120
+    python benchmarks/inference/open_gaps.py sentences english stories.jsonl --count 60
+    python benchmarks/inference/open_gaps.py times english stories.jsonl --count 5
 
 Story n hides 1 + n % 3 neighbouring words of its third sentence, never the first, and no punctuation. A filling counts
 only if it is exactly those words. ROUGE-1 is the F1 of lower-cased words, without stemming.

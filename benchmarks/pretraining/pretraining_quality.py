@@ -1,6 +1,6 @@
 """A pretrained run on text that it has not seen, beside the unigram loss of its training text.
 
-python benchmarks/pretraining_quality.py runs/tiny valid.txt [--problems en-8k.npz]
+python benchmarks/pretraining/pretraining_quality.py runs/tiny valid.txt [--problems en-8k.npz]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How often a gap of two or three tokens is restored exactly: jointly, and with each token chosen on its own.
 
-python benchmarks/gap_recovery.py runs/tiny valid.txt
+python benchmarks/pretraining/gap_recovery.py runs/tiny valid.txt
 """
 
 import argparse

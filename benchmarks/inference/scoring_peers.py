@@ -1,9 +1,9 @@
 """A decoder's scores beside those of minicons and of lm-evaluation-harness's transformers backend.
 
     pip install minicons lm-eval accelerate
-    python benchmarks/scoring_peers.py minicons distilbert/distilgpt2 blimp.jsonl
-    python benchmarks/scoring_peers.py context distilbert/distilgpt2 lambada.txt
-    python benchmarks/scoring_peers.py harness distilbert/distilgpt2 lambada.txt
+    python benchmarks/inference/scoring_peers.py minicons distilbert/distilgpt2 blimp.jsonl
+    python benchmarks/inference/scoring_peers.py context distilbert/distilgpt2 lambada.txt
+    python benchmarks/inference/scoring_peers.py harness distilbert/distilgpt2 lambada.txt
 
 minicons gets its texts sorted by length, and the fastest of three batch sizes counts. Both sides tokenise.
 """
