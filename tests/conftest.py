@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -23,6 +24,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 devices.best_device = lambda: "cpu"  # many tests compare bits, so one that wants a GPU names it
+
+
+@pytest.fixture(autouse=True)
+def unrouted(request):
+    """pytest adds logging handlers of its own. Without `caplog`, a test sees messages as a program with none does."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "caplog" not in request.fixturenames:
+            patch.setattr(logging.getLogger("permlm"), "hasHandlers", lambda: False)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,10 @@ class TrainingError(PermlmError):
     """A run had to stop: it diverged, ran out of memory or lost a process. Its checkpoints are whole."""
 
 
+class PermlmWarning(UserWarning):
+    """The call went through, but its result is probably not what you want."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -5,7 +5,8 @@ from dataclasses import fields, is_dataclass
 from html import escape
 from typing import Any
 
-from permlm.console import input_columns, printable, with_parts
+from permlm.merging import input_columns, with_parts
+from permlm.messages import printable
 
 _MOST_ROWS = 100
 _REDDEST = 20  # bits of surprisal

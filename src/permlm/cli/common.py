@@ -8,7 +8,8 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Parameter
 
 import permlm
-from permlm.console import input_columns, printable
+from permlm.merging import input_columns
+from permlm.messages import printable
 from permlm.settings import LoadOptions, Options
 
 T = TypeVar("T")

@@ -25,8 +25,8 @@ from permlm.cli.common import (
     print_json,
 )
 from permlm.cli.paint import diff, has_colour, shaded
-from permlm.console import say
 from permlm.errors import SettingsError
+from permlm.messages import say
 from permlm.settings import LoadOptions, ReadOptions
 
 Method = Literal["forward", "backward", "random", "pseudo"]

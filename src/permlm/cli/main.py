@@ -13,8 +13,8 @@ from cyclopts import App, CycloptsError, Group, Parameter
 import permlm
 from permlm.cli import judge, study, train, use
 from permlm.cli.help import grouped_help
-from permlm.console import printable
 from permlm.errors import PermlmError, SettingsError
+from permlm.messages import ON_COMMAND_LINE, printable
 
 _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
@@ -66,7 +66,7 @@ def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
-    app = build_app()
+    app, outside = build_app(), ON_COMMAND_LINE.set(True)
     try:
         _refuse_fractions(app, arguments)
         app(list(arguments), exit_on_error=False, print_error=False)
@@ -80,6 +80,8 @@ def run(arguments: Sequence[str]) -> int:
         with suppress(OSError):
             print(f"permlm: error: {printable(str(error))}", file=sys.stderr)
         return _USER_ERROR
+    finally:
+        ON_COMMAND_LINE.reset(outside)
     return 0
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from permlm.cli.common import one_line
-from permlm.console import with_parts
+from permlm.merging import with_parts
 
 _SHADES = (231, 224, 217, 210, 203, 196)  # of the terminal's 256 colours, from white to red
 _BITS_A_SHADE = 4

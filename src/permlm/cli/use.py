@@ -26,8 +26,8 @@ from permlm.cli.common import (
     print_json,
     texts_of,
 )
-from permlm.console import printable, say, summed_reports
 from permlm.errors import PermlmError
+from permlm.messages import printable, say, summed_reports
 from permlm.settings import ColumnOptions, EvaluateOptions, LoadOptions, ReadOptions
 
 _PROMPTS_AT_ONCE = 16
