@@ -15,7 +15,7 @@ from test_text import documents
 
 import permlm
 from permlm.data.reader import read_records
-from permlm.data.records import Request
+from permlm.data.records import ReadHints
 from permlm.settings import ReadOptions
 
 
@@ -151,14 +151,14 @@ def test_no_column_is_lost_to_a_name_that_repeats(tmp_path, kind, names):
     (tmp_path / "a.csv").write_text(table([names, values]))
     pyarrow.parquet.write_table(content, tmp_path / "a.parquet")
     source = pytest.importorskip("pandas").DataFrame([values], columns=names) if kind == "frame" else None
-    [record] = read_records(tmp_path / f"a.{kind}" if source is None else source, Request(ReadOptions()))
+    [record] = read_records(tmp_path / f"a.{kind}" if source is None else source, ReadHints(ReadOptions()))
     assert list(record.fields.values()) == values
     assert all(record.fields[name] == values[names.index(name)] for name in names if name not in ("", "A"))
 
 
 def test_a_late_value_in_a_column_with_no_name_replaces_no_other(tmp_path):
     (tmp_path / "a.csv").write_text("text,column 3,\n" + "a b,c,\n" * 1000 + "d e,f,late\n")
-    *_, last = read_records(tmp_path / "a.csv", Request(ReadOptions()))
+    *_, last = read_records(tmp_path / "a.csv", ReadHints(ReadOptions()))
     assert list(last.fields.values()) == ["d e", "f", "late"]
 
 
@@ -210,7 +210,7 @@ def test_prose_that_looks_a_little_like_data_stays_prose(tmp_path, capsys, lines
 )
 def test_a_pipe_is_read_as_a_file_is(monkeypatch, content):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-    assert [record.get("text") for record in read_records("-", Request(ReadOptions()))] == ["one,\ntwo"] * 1500
+    assert [record.get("text") for record in read_records("-", ReadHints(ReadOptions()))] == ["one,\ntwo"] * 1500
 
 
 def test_a_single_column_keeps_its_commas(tmp_path):

@@ -10,7 +10,7 @@ from test_tables import pairs, read
 
 import permlm
 from permlm.data.reader import read_records
-from permlm.data.records import Request
+from permlm.data.records import ReadHints
 from permlm.settings import ReadOptions
 
 
@@ -43,7 +43,7 @@ def book(tmp_path):
 
 
 def shown(path):
-    records = read_records(path, Request(ReadOptions(), "table"))
+    records = read_records(path, ReadHints(ReadOptions(), "table"))
     return [",".join(records.columns), *(",".join(record.fields.values()) for record in records)]
 
 

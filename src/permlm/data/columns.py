@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from permlm.data.cells import are_classes, are_texts, is_number, plain_name
-from permlm.data.records import Records, Request
+from permlm.data.records import ReadHints, Records
 from permlm.data.sentences import SENTENCE_COLUMNS, WORD_COLUMNS
 from permlm.errors import DataError, SettingsError
 
@@ -42,9 +42,9 @@ _IDENTIFIER = re.compile(r"(?i)(^|[\W_])(id|idx|index|uid|guid|url|date|time|tim
 _TIME = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.{0,24}")
 
 
-def header_names(request: Request) -> set[str]:
+def header_names(hints: ReadHints) -> set[str]:
     """The plain names by which a header can be known."""
-    asked = [name for name in (*request.texts, request.label, *request.likely_names) if name and not name.isdecimal()]
+    asked = [name for name in (*hints.texts, hints.label, *hints.likely_names) if name and not name.isdecimal()]
     usual = [*_TEXTS, *(name for names in _LABELS + _PAIRS for name in names), *_OTHER_NAMES]
     return {*usual, *WORD_COLUMNS, *SENTENCE_COLUMNS, *map(plain_name, asked)} - {""}
 

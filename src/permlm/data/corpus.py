@@ -7,7 +7,7 @@ from itertools import chain
 from permlm.console import say
 from permlm.data.folders import find_files
 from permlm.data.reader import Source, known_suffixes, layouts, name_of, read_records
-from permlm.data.records import Request
+from permlm.data.records import ReadHints
 from permlm.data.textfile import TextFile
 from permlm.data.texts import texts_in
 from permlm.errors import DataError, SettingsError, StorageError
@@ -61,7 +61,7 @@ class Corpus:
     def _texts(self, file: Source) -> Iterator[str]:
         """The file's lines, with an empty one wherever a document ends."""
         name = self.options.text_field
-        records = read_records(file, Request(self.options, likely_names=[name] if name else []))
+        records = read_records(file, ReadHints(self.options, likely_names=[name] if name else []))
         if records.layout != "lines" or not isinstance(file, TextFile):
             for text, _ in texts_in(records, file, name, "--text-field"):
                 yield from filter(str.strip, text.replace("\r", "\n").split("\n"))

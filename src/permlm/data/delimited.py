@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 
 from permlm.data.cells import are_classes, are_numbers, is_number, plain_name
-from permlm.data.grid import Row, usual_width
+from permlm.data.grid import GridRow, usual_width
 from permlm.data.textfile import MAX_LINE_CHARS, TextFile
 from permlm.errors import DataError
 
@@ -24,7 +24,7 @@ class _BadQuoteError(Exception):
         )
 
 
-def read_delimited(file: TextFile, quotes: bool | None, header_names: set[str]) -> tuple[Iterator[Row], str]:
+def read_delimited(file: TextFile, quotes: bool | None, header_names: set[str]) -> tuple[Iterator[GridRow], str]:
     """The rows, and their separator."""
     start = file.start()
     hint = _HINT.fullmatch("".join(start[:1]))
@@ -33,7 +33,7 @@ def read_delimited(file: TextFile, quotes: bool | None, header_names: set[str]) 
     def body(lines: Iterable[str]) -> Iterable[str]:
         return chain([""], islice(lines, 1, None)) if hint else lines
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[GridRow]:
         try:
             quoted = _has_quoted_cells(file, list(body(start)), separator) if quotes is None else quotes
             yield from parse(body(file.lines()), separator, quoted, strict=True)
@@ -43,9 +43,9 @@ def read_delimited(file: TextFile, quotes: bool | None, header_names: set[str]) 
     return rows(), separator
 
 
-def parse(lines: Iterable[str], separator: str, quotes: bool, strict: bool = False) -> Iterator[Row]:
+def parse(lines: Iterable[str], separator: str, quotes: bool, strict: bool = False) -> Iterator[GridRow]:
     if not quotes:
-        yield from (Row(number, line.split(separator)) for number, line in enumerate(lines, 1))
+        yield from (GridRow(number, line.split(separator)) for number, line in enumerate(lines, 1))
         return
 
     def ended() -> Iterator[str]:
@@ -65,7 +65,7 @@ def parse(lines: Iterable[str], separator: str, quotes: bool, strict: bool = Fal
             csv.field_size_limit(callers_limit)
         if cells is None:
             return
-        yield Row(start, cells)
+        yield GridRow(start, cells)
 
 
 def _ends_in_quotes(line: str, separator: str) -> bool:
@@ -131,7 +131,7 @@ class _Reading:
         reading = cls(usual_width(sample))
         plain = [row.cells for row in sample if len(row.cells) == reading.width and "\n" not in "".join(row.cells)]
 
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[GridRow]:
             for row in parse(file.preview(), separator, quotes, strict=True):
                 if any(map(str.strip, row.cells)):
                     reading.n_rows += 1
@@ -147,7 +147,7 @@ class _Reading:
         return reading
 
 
-def _swallows_rows(row: Row, separator: str, plain: list[list[str]]) -> bool:
+def _swallows_rows(row: GridRow, separator: str, plain: list[list[str]]) -> bool:
     """Whether each line of a row has all the columns, with a label or a number where the other rows have one."""
     lines = [line.split(separator) for line in separator.join(row.cells).split("\n")]
     if len(lines) == 1 or len(row.cells) == 1 or any(len(cells) < len(row.cells) for cells in lines):
@@ -163,10 +163,10 @@ def _is_wrapped(cell: str) -> bool:
     return len(cell := cell.strip()) > 1 and cell[0] == cell[-1] == '"'
 
 
-def _filled(rows: Iterable[Row]) -> list[Row]:
+def _filled(rows: Iterable[GridRow]) -> list[GridRow]:
     return [row for row in rows if any(map(str.strip, row.cells))]
 
 
-def _n_ragged(rows: Iterable[Row], width: int) -> int:
+def _n_ragged(rows: Iterable[GridRow], width: int) -> int:
     """Not counting a title or notes above the first whole row."""
     return sum(len(row.cells) != width for row in dropwhile(lambda row: len(row.cells) != width, rows))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from permlm.console import Tally, excerpt
 from permlm.data.cells import are_classes, are_numbers, are_texts, distinct, is_number, is_wordy, plain_name
 from permlm.data.columns import header_names
-from permlm.data.records import Record, Records, Request
+from permlm.data.records import ReadHints, Record, Records
 from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
 
@@ -18,31 +18,31 @@ _NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?
 _TOTALS = {"total", "totals", "grandtotal", "合计", "总计"}
 
 
-class Row(NamedTuple):
+class GridRow(NamedTuple):
     line: int
     cells: list[str]
 
 
-def usual_width(rows: Iterable[Row]) -> int:
+def usual_width(rows: Iterable[GridRow]) -> int:
     return max(widths := Counter(len(row.cells) for row in rows), key=widths.__getitem__, default=0)
 
 
 def read_grid(
-    file: TextFile, rows: Iterator[Row], request: Request, separator: str, hidden: Collection[int] = ()
+    file: TextFile, rows: Iterator[GridRow], hints: ReadHints, separator: str, hidden: Collection[int] = ()
 ) -> Records:
     """A sheet has no `separator`, its rows end at their last value, and it may have `hidden` columns, from 0."""
     unit = "line" if separator else "row"
     rows = _filled(file, rows, unit)
     sample = sample_of(rows, lambda row: sum(len(cell) + 20 for cell in row.cells))
     DataError.require(sample, f"{file} has no rows: it is empty")
-    header = _header(file, sample, request, unit)
+    header = _header(file, sample, hints, unit)
     start = _first_whole_row(sample) if header is None else header
     title = f"{unit} {sample[0].line}, {excerpt(' '.join(sample[0].cells).strip())}"
     file.notify(Tally("skipped", "title row", start, title))
     names, sample = [] if header is None else sample[header].cells, sample[start + (header is not None) :]
     DataError.require(sample, f"{file} has a header but no rows")
     width = (
-        (len(names) or usual_width(sample)) if separator else max(len(row.cells) for row in [Row(0, names), *sample])
+        (len(names) or usual_width(sample)) if separator else max(len(row.cells) for row in [GridRow(0, names), *sample])
     )
     # A column with neither a name nor a value is only a trailing separator, or a spreadsheet's margin.
     used = sorted({i for cells in [names, *(row.cells for row in sample)] for i, x in enumerate(cells[:width]) if x})
@@ -65,17 +65,17 @@ def read_grid(
     return Records(str(file), records(), listed, header is not None, separator, hidden=unseen)
 
 
-def _filled(file: TextFile, rows: Iterable[Row], unit: str) -> Iterator[Row]:
+def _filled(file: TextFile, rows: Iterable[GridRow], unit: str) -> Iterator[GridRow]:
     empty = Tally("skipped", "empty row")
     for line, cells in rows:
         if any(cells := [cell.strip() for cell in cells]):
-            yield Row(line, cells)
+            yield GridRow(line, cells)
         else:
             empty.add(f"{unit} {line}")
     file.notify(empty)
 
 
-def _body(file: TextFile, rows: Iterator[Row], names: list[str], sample: list[Row], unit: str) -> Iterator[Row]:
+def _body(file: TextFile, rows: Iterator[GridRow], names: list[str], sample: list[GridRow], unit: str) -> Iterator[GridRow]:
     """Without the headers of files that were joined, and without a last row of totals."""
     held, repeated = None, Tally("skipped", "repeated header")
     for row in rows:
@@ -92,11 +92,11 @@ def _body(file: TextFile, rows: Iterator[Row], names: list[str], sample: list[Ro
     file.notify(repeated)
 
 
-def _column(rows: Iterable[Row], index: int) -> list[str]:
+def _column(rows: Iterable[GridRow], index: int) -> list[str]:
     return [row.cells[index] for row in rows if len(row.cells) > index and row.cells[index]]
 
 
-def _is_total(row: Row, others: list[Row]) -> bool:
+def _is_total(row: GridRow, others: list[GridRow]) -> bool:
     """The word "Total" is an ordinary text if the numbers beside it are ordinary labels, or an id before it."""
     filled = [(index, cell) for index, cell in enumerate(row.cells) if cell]
     words = [(index, cell) for index, cell in filled if not is_number(cell)]
@@ -113,19 +113,19 @@ def _is_total(row: Row, others: list[Row]) -> bool:
     return not all(is_ordinary(*entry) for entry in numbers)
 
 
-def _first_whole_row(rows: list[Row]) -> int:
+def _first_whole_row(rows: list[GridRow]) -> int:
     """Without a header, only a lone cell with an empty line after it can be told from a row that lacks its label."""
     is_title = len(rows) > 1 and sum(map(bool, rows[0].cells)) == 1 and rows[1].line > rows[0].line + 1
     return int(is_title and usual_width(rows) > 1)
 
 
-def _header(file: TextFile, rows: list[Row], request: Request, unit: str) -> int | None:
+def _header(file: TextFile, rows: list[GridRow], hints: ReadHints, unit: str) -> int | None:
     """The index of the header: a row near the top with a likely name, or a first row that is unlike the others."""
     n_filled = Counter(sum(map(bool, row.cells)) for row in rows).most_common(1)[0][0]
     whole = [i for i, row in enumerate(rows[:HEADER_SEARCH]) if sum(map(bool, row.cells)) >= min(2, n_filled)] or [0]
-    if request.options.header is False:
+    if hints.options.header is False:
         return None
-    likely = header_names(request)
+    likely = header_names(hints)
     for index in whole:
         cells = list(filter(None, rows[index].cells))
         if likely.isdisjoint(map(plain_name, cells)):
@@ -136,7 +136,7 @@ def _header(file: TextFile, rows: list[Row], request: Request, unit: str) -> int
         if not likely.isdisjoint(map(plain_name, names)) and (index == whole[0] or is_apart):
             return index
     first = f"{unit} {rows[whole[0]].line}"
-    if request.options.header:
+    if hints.options.header:
         return whole[0]
     if _stands_out(rows, whole[0], likely):
         file.notify(f"{first} is taken for the header (--no-header reads it as a row)")
@@ -145,11 +145,11 @@ def _header(file: TextFile, rows: list[Row], request: Request, unit: str) -> int
     return None
 
 
-def _below(rows: list[Row], index: int) -> list[Row]:
+def _below(rows: list[GridRow], index: int) -> list[GridRow]:
     return [row for row in rows[index + 1 :] if row.cells != rows[index].cells]
 
 
-def _new_names(rows: list[Row], index: int) -> list[str]:
+def _new_names(rows: list[GridRow], index: int) -> list[str]:
     """The cells of a row that do not come again below; none if any cell is a number or a long text."""
     cells, below = [(column, cell) for column, cell in enumerate(rows[index].cells) if cell], _below(rows, index)
     if any(len(cell) > 60 or is_number(cell) or _NO_NUMBER.fullmatch(cell) for _, cell in cells):
@@ -157,7 +157,7 @@ def _new_names(rows: list[Row], index: int) -> list[str]:
     return [cell for column, cell in cells if cell not in _column(below, column)]
 
 
-def _stands_out(rows: list[Row], index: int, likely: set[str]) -> bool:
+def _stands_out(rows: list[GridRow], index: int, likely: set[str]) -> bool:
     """It has the only word in a column of numbers; or the only stranger among labels, and no sentence beside that."""
     below = _below(rows, index)
     columns = [(cell, _column(below, column)) for column, cell in enumerate(rows[index].cells) if cell]

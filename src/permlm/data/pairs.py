@@ -7,7 +7,7 @@ from permlm.console import say
 from permlm.data.columns import find_column, named_column
 from permlm.data.contexts import context_column, context_of
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Record, Request
+from permlm.data.records import ReadHints, Record
 from permlm.errors import DataError, SettingsError
 from permlm.settings import ReadOptions
 
@@ -29,7 +29,7 @@ def read_pairs(
     """`texts`, `group` and `context` name columns."""
     SettingsError.require(len(texts) in (0, 2), "give --text twice: for the better text, and then for the worse")
     likely = [name for names in _NAMES for name in names]
-    records = read_records(source, Request(options, "table", texts, group, likely, folders=True))
+    records = read_records(source, ReadHints(options, "table", texts, group, likely, folders=True))
     if not records.sample:
         return
     named = next((names for names in _NAMES if all(find_column(records, name) for name in names)), ())

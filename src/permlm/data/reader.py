@@ -15,7 +15,7 @@ from permlm.data.cells import distinct
 from permlm.data.folders import files_in, parquet_parts
 from permlm.data.layouts.table import TABLE_SUFFIXES
 from permlm.data.nested import flattened
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import as_sentences
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
@@ -25,19 +25,19 @@ Source = str | os.PathLike[str] | TextFile | Iterable[Mapping[str, Any]]
 _IN_MEMORY = "the data"
 
 
-def read_records(source: Source, request: Request) -> Records:
+def read_records(source: Source, hints: ReadHints) -> Records:
     if isinstance(source, str | os.PathLike):
-        source = TextFile(Path(os.path.expanduser(source)), request.options.encoding)
+        source = TextFile(Path(os.path.expanduser(source)), hints.options.encoding)
     if not isinstance(source, TextFile):
         records = _in_memory(source)
     elif (is_folder := os.path.isdir(source.path)) and not parquet_parts(source.path):
-        return _in_folder(source.path, request)
+        return _in_folder(source.path, hints)
     else:
-        name = "parquet" if is_folder else request.options.layout or _layout_of(source, request)
-        records = replace(layouts()[name].read(source, request), layout=name)
+        name = "parquet" if is_folder else hints.options.layout or _layout_of(source, hints)
+        records = replace(layouts()[name].read(source, hints), layout=name)
     if not records.has_columns:
         return records
-    return as_sentences(replace(records, stream=flattened(records.stream)), request)
+    return as_sentences(replace(records, stream=flattened(records.stream)), hints)
 
 
 def name_of(source: Source) -> str:
@@ -54,26 +54,26 @@ def known_suffixes() -> set[str]:
     return {*TABLE_SUFFIXES, *(suffix for layout in layouts().values() for suffix in layout.suffixes)}
 
 
-def _layout_of(file: TextFile, request: Request) -> str:
+def _layout_of(file: TextFile, hints: ReadHints) -> str:
     for name, layout in layouts().items():
         if file.suffix in layout.suffixes:
             return name
-    usual = "table" if file.suffix in TABLE_SUFFIXES else request.expected
-    name = next((name for name, layout in layouts().items() if layout.recognises(file, request)), "")
+    usual = "table" if file.suffix in TABLE_SUFFIXES else hints.expected
+    name = next((name for name, layout in layouts().items() if layout.recognises(file, hints)), "")
     if not name:
-        return request.expected if request.expected == "conll" else usual
+        return hints.expected if hints.expected == "conll" else usual
     if name != usual:
         file.notify(f"it is read as {layouts()[name].title} (--layout {usual} reads it as {layouts()[usual].title})")
     return name
 
 
-def _in_folder(folder: Path, request: Request) -> Records:
+def _in_folder(folder: Path, hints: ReadHints) -> Records:
     """RACE has a file for each passage, and BLiMP one for each paradigm."""
     DataError.require(
-        request.folders, f"{folder} is a folder, where a file or a folder of only Parquet parts is expected"
+        hints.folders, f"{folder} is a folder, where a file or a folder of only Parquet parts is expected"
     )
     paths = files_in(folder, {".txt", ".json", ".jsonl"}, known_suffixes())
-    return Records(str(folder), (record for path in paths for record in read_records(path, request)))
+    return Records(str(folder), (record for path in paths for record in read_records(path, hints)))
 
 
 def _in_memory(rows: Any) -> Records:

@@ -68,7 +68,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadHints:
     """What a command knows about a file before it is read."""
 
     options: ReadOptions
@@ -89,13 +89,13 @@ class Layout(ABC):
     precedence: ClassVar[int] = 0  # of the layouts that recognise a file, the highest is taken
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         """Whether a file whose name does not tell is clearly in this layout."""
         return False
 
     @staticmethod
     @abstractmethod
-    def read(file: TextFile, request: Request) -> Records: ...
+    def read(file: TextFile, hints: ReadHints) -> Records: ...
 
 
 def field_named(fields: Mapping[str, Any], name: str) -> str | None:

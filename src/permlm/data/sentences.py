@@ -8,7 +8,7 @@ from typing import Any
 
 from permlm.console import input_columns, say
 from permlm.data.cells import join_words, plain_name, structured
-from permlm.data.records import Record, Records, Request
+from permlm.data.records import ReadHints, Record, Records
 
 WORD_COLUMNS = ("tokens", "words", "token", "word", "form")
 SENTENCE_COLUMNS = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentence")
@@ -20,7 +20,7 @@ def words_of(value: Any) -> list[str] | None:
     return words if isinstance(words, list) and all(isinstance(word, str) for word in words) else None
 
 
-def as_sentences(records: Records, request: Request) -> Records:
+def as_sentences(records: Records, hints: ReadHints) -> Records:
     names = {plain_name(column): column for column in records.columns}
     word = next((names[name] for name in WORD_COLUMNS if name in names), None)
     if word is None:
@@ -30,7 +30,7 @@ def as_sentences(records: Records, request: Request) -> Records:
             return records
         return replace(records, stream=(_with_text(record, word) if record.fields else record for record in records))
     sentence = next((names[name] for name in SENTENCE_COLUMNS if name in names), None)
-    wants_rows = request.keeps_rows or request.options.layout or (request.texts and request.expected != "conll")
+    wants_rows = hints.keeps_rows or hints.options.layout or (hints.texts and hints.expected != "conll")
     if sentence is None or wants_rows or not _numbers_sentences(records.column(sentence)):
         return records
     say(

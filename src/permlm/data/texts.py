@@ -11,7 +11,7 @@ from permlm.data.columns import choose_texts, find_column
 from permlm.data.contexts import context_column, context_of
 from permlm.data.parts import Part, find_parts, word_column
 from permlm.data.reader import Source, name_of, read_records
-from permlm.data.records import Record, Records, Request, field_named
+from permlm.data.records import ReadHints, Record, Records, field_named
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
 from permlm.settings import ReadOptions
@@ -36,7 +36,7 @@ def input_texts(
     """For correct and embed. `text` is --text, and `field` is --text-field, which expects JSON Lines."""
     source, name = _opened(source, options), text or field
     expected = "table" if text else "json" if field else "lines"
-    records = read_records(source, Request(options, expected, [name] if name else [], empty_lines=True))
+    records = read_records(source, ReadHints(options, expected, [name] if name else [], empty_lines=True))
     option = "--text-field" if field else "--text"
     column = _text_column(records, source, name, option)
     for own, record in _texts(records, source, column, option):
@@ -55,7 +55,7 @@ def texts_to_score(
     source, name = _opened(source, options), text or field
     named = [each for each in (name, context, *join_by) if each and each not in ("all", "none")]
     expected = "table" if text or (named and not field) else "json" if field else "lines"
-    records = read_records(source, Request(options, expected, named, empty_lines=True, keeps_rows=True))
+    records = read_records(source, ReadHints(options, expected, named, empty_lines=True, keeps_rows=True))
     option = "--text-field" if field else "--text"
     may_join = bool(records.columns) and bool(join_by or (records.has_columns and not options.layout))
     # Rows of words come first, since a column named "sentence" may only number or repeat their sentences.

@@ -11,7 +11,7 @@ from torch import Tensor
 from permlm.errors import SettingsError
 from permlm.model.ranks import HIDDEN, TokenIndex
 
-Rows = Sequence[Sequence[int] | np.ndarray]
+_Rows = Sequence[Sequence[int] | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def with_placeholders(batch: Batch, mask_id: int) -> Batch:
     return Batch(tokens_BT, whole.ranks, batch.targets, whole.positions, whole.segments, real_BT)
 
 
-def pad(rows: Rows) -> Tensor:
+def pad(rows: _Rows) -> Tensor:
     """Stack the rows, filling up on the right with 0."""
     padded = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
     for target, row in zip(padded, rows, strict=True):
@@ -151,13 +151,13 @@ def pad(rows: Rows) -> Tensor:
     return torch.from_numpy(padded)
 
 
-def pad_targets(rows: Rows) -> Tensor:
+def pad_targets(rows: _Rows) -> Tensor:
     """Spare slots repeat their row's targets. A 0 there would have a masked model mask the row's first token."""
     most = max(1, *map(len, rows))
     return pad([row if len(row) == most else np.resize(row, most) for row in rows])
 
 
-def padding_mask(rows: Rows) -> Tensor:
+def padding_mask(rows: _Rows) -> Tensor:
     """True where `pad(rows)` holds an entry of a row."""
     lengths_B = torch.tensor([len(row) for row in rows])
     return torch.arange(int(lengths_B.max())) < lengths_B[:, None]

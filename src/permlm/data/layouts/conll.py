@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from permlm.console import Tally, excerpt
 from permlm.data.cells import find_words, join_words, plain_name
 from permlm.data.columns import TAG_COLUMNS
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import WORD_COLUMNS
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
@@ -27,7 +27,7 @@ class Conll(Layout):
     precedence = 1
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         if _declared_columns(file):
             return True
         lines = [cells for _, _, cells in _lines(file, file.start()) if cells is not None]
@@ -45,8 +45,8 @@ class Conll(Layout):
         return are_tags and any(map(str.isalpha, "".join(tags))) and (has_sentences or (has_chunks and width == 2))
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
-        return Records(str(file), _sentences(file, request), has_columns=False)
+    def read(file: TextFile, hints: ReadHints) -> Records:
+        return Records(str(file), _sentences(file, hints), has_columns=False)
 
 
 def _lines(file: TextFile, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str] | None]]:
@@ -81,14 +81,14 @@ def _is_header(cells: list[str]) -> bool:
     return bool(names.intersection([*WORD_COLUMNS, "text", "char"]) and names.intersection(TAG_COLUMNS))
 
 
-def _sentences(file: TextFile, request: Request) -> Iterator[Record]:
+def _sentences(file: TextFile, hints: ReadHints) -> Iterator[Record]:
     rows = [cells for _, _, cells in _lines(file, file.start()) if cells]
-    declared, header = _declared_columns(file), request.options.header
+    declared, header = _declared_columns(file), hints.options.header
     width = len(declared) or _usual_width(rows)
     names = rows[0] if rows and (_is_header(rows[0]) if header is None else header) else []
     universal = declared or (_UNIVERSAL if any(map(_is_universal, rows[:2])) else [])
     columns = universal or list(map(plain_name, names))
-    word_column, tag_column = _columns(file, request, columns, width) if rows else (0, 0)
+    word_column, tag_column = _columns(file, hints, columns, width) if rows else (0, 0)
     has_forms = universal[word_column : word_column + 1] == ["form"]  # the words as written, unlike their lemmas
     skipped = Tally("skipped (--no-header reads it as a word)", "header")
 
@@ -140,7 +140,7 @@ def _written(rows: Iterable[dict[str, str]], stated: str) -> str:
     return "".join(form + " " * (not attached) for form, attached in zip(forms, is_attached, strict=True)).rstrip(" ")
 
 
-def _columns(file: TextFile, request: Request, names: list[str], width: int) -> tuple[int, int]:
+def _columns(file: TextFile, hints: ReadHints, names: list[str], width: int) -> tuple[int, int]:
     def column(asked: str | None, likely: Iterable[str], default: int) -> int:
         if asked is None:
             return next((names.index(name) for name in likely if name in names), default)
@@ -150,4 +150,4 @@ def _columns(file: TextFile, request: Request, names: list[str], width: int) -> 
         DataError.require(known, f"{file} has no column {asked!r}: give a number from 1 to {width}")
         return int(asked) - 1
 
-    return column(next(iter(request.texts), None), WORD_COLUMNS, 0), column(request.label, TAG_COLUMNS, width - 1)
+    return column(next(iter(hints.texts), None), WORD_COLUMNS, 0), column(hints.label, TAG_COLUMNS, width - 1)

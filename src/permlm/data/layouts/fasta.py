@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
 
@@ -14,14 +14,14 @@ class Fasta(Layout):
     precedence = 3
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         lines = [line.strip() for line in file.start() if line.strip()]
         body = [line for line in lines if line[0] not in ">;"]
         is_sequence = re.compile(r"[A-Z*-]+|[ACGTUNacgtun-]+").fullmatch
         return bool(body) and lines[0][0] == ">" and all(map(is_sequence, body))
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
+    def read(file: TextFile, hints: ReadHints) -> Records:
         return Records(str(file), _sequences(file), has_columns=False)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from permlm.console import Tally
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.textfile import TextFile
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+,(?=\s))?(?:\s+|$)")  # its own data sets put a comma after it
@@ -15,13 +15,13 @@ class Fasttext(Layout):
     precedence = 2
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         lines = [line.strip() for line in file.start() if line.strip()]
         n_labelled = sum(line.startswith("__label__") or line.split()[-1].startswith("__label__") for line in lines)
         return 2 * n_labelled > len(lines)
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
+    def read(file: TextFile, hints: ReadHints) -> Records:
         return Records(str(file), _records(file), has_columns=False)
 
 

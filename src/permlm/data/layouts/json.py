@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
 
@@ -21,15 +21,15 @@ class Json(Layout):
     precedence = 4
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         lines = [line.strip() for line in file.start() if line.strip()]
         if not _OPENS_OBJECT.match("".join(line[:200] for line in lines[:3])):
             return False
         return lines[0][-1] in "[{," or 2 * sum(line[0] + line[-1] in ("{}", "[]") for line in lines) > len(lines)
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
-        return Records(str(file), _records(file, request.empty_lines))
+    def read(file: TextFile, hints: ReadHints) -> Records:
+        return Records(str(file), _records(file, hints.empty_lines))
 
 
 def _records(file: TextFile, empty_lines: bool) -> Iterator[Record]:

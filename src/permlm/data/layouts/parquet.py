@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from permlm.data.cells import distinct
 from permlm.data.folders import PARQUET_SUFFIXES, parquet_parts
-from permlm.data.records import Layout, Record, Records, Request
+from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError, import_extra
 
@@ -24,7 +24,7 @@ class Parquet(Layout):
     suffixes = PARQUET_SUFFIXES
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
+    def read(file: TextFile, hints: ReadHints) -> Records:
         parts = _parts(file.path) if os.path.isdir(file.path) else [file.path]
         label_names = []
         for part in parts:

@@ -4,7 +4,7 @@ from permlm.data.cells import are_classes, are_numbers, are_texts, is_wordy, pla
 from permlm.data.columns import header_names
 from permlm.data.delimited import find_separator, parse, read_delimited
 from permlm.data.grid import read_grid
-from permlm.data.records import Layout, Records, Request
+from permlm.data.records import Layout, ReadHints, Records
 from permlm.data.textfile import TextFile
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")  # which do not settle it, because CoNLL files often have them
@@ -14,7 +14,7 @@ class Table(Layout):
     title = "a table"
 
     @staticmethod
-    def recognises(file: TextFile, request: Request) -> bool:
+    def recognises(file: TextFile, hints: ReadHints) -> bool:
         """Prose has commas and tabs too, so it takes a header, or one column of text beside numbers or classes."""
         if (separator := find_separator(file.start())) is None:
             return False
@@ -26,9 +26,9 @@ class Table(Layout):
         # A title may stand above the header, with empty cells beside it.
         first = next((row for row in whole[:-1] if sum(map(bool, row)) > 1), [])
         named = whole[:4] if file.suffix in TABLE_SUFFIXES else [first]
-        if any(header_names(request) & set(map(plain_name, row)) for row in named):
+        if any(header_names(hints) & set(map(plain_name, row)) for row in named):
             return not is_prose or all(len(cell.split()) <= 1 for cell in first)
-        if is_prose or len(whole) < len(rows) or request.expected == "conll":
+        if is_prose or len(whole) < len(rows) or hints.expected == "conll":
             return False
         columns = [[cell.strip() for cell in column] for column in zip(*whole, strict=True)]
         if len(whole) < 5:
@@ -42,6 +42,6 @@ class Table(Layout):
         )
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
-        rows, separator = read_delimited(file, request.options.quotes, header_names(request))
-        return read_grid(file, rows, request, separator)
+    def read(file: TextFile, hints: ReadHints) -> Records:
+        rows, separator = read_delimited(file, hints.options.quotes, header_names(hints))
+        return read_grid(file, rows, hints, separator)

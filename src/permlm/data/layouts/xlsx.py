@@ -7,8 +7,8 @@ from itertools import islice
 from permlm.console import Tally
 from permlm.data.cells import plain_name
 from permlm.data.columns import header_names
-from permlm.data.grid import HEADER_SEARCH, Row, read_grid
-from permlm.data.records import Layout, Records, Request
+from permlm.data.grid import HEADER_SEARCH, GridRow, read_grid
+from permlm.data.records import Layout, ReadHints, Records
 from permlm.data.textfile import TextFile
 from permlm.data.workbook import Sheet, visible_sheets
 from permlm.errors import DataError, import_extra
@@ -19,7 +19,7 @@ class Xlsx(Layout):
     suffixes = (".xlsx", ".xlsm")
 
     @staticmethod
-    def read(file: TextFile, request: Request) -> Records:
+    def read(file: TextFile, hints: ReadHints) -> Records:
         import_extra("openpyxl", "xlsx")
         try:
             sheets, titles = visible_sheets(file.path)
@@ -32,8 +32,8 @@ class Xlsx(Layout):
         file.notify(Tally(action, "sheet", len(others), "".join(others[:1])))
         _spread_merged_cells(file, sheet)
         _drop_hidden_rows(file, sheet)
-        rows = _rows(file, sheet, _unread_columns(sheet, request))
-        records = read_grid(file, iter(rows), request, "", hidden={column - 1 for column in sheet.hidden_columns})
+        rows = _rows(file, sheet, _unread_columns(sheet, hints))
+        records = read_grid(file, iter(rows), hints, "", hidden={column - 1 for column in sheet.hidden_columns})
         action = "no text or label is taken, unless a flag names it, from"
         file.notify(Tally(action, "hidden column", len(records.hidden), "".join(map(repr, records.hidden[:1]))))
         return records
@@ -76,14 +76,14 @@ def _drop_hidden_rows(file: TextFile, sheet: Sheet) -> None:
     file.notify(skipped)
 
 
-def _unread_columns(sheet: Sheet, request: Request) -> set[int]:
+def _unread_columns(sheet: Sheet, hints: ReadHints) -> set[int]:
     """The hidden ones that only pass through to the output, since no command looks for their names."""
-    names = header_names(request)
+    names = header_names(hints)
     top = [entry for row in islice(sheet.cells.values(), HEADER_SEARCH) for entry in row.items()]
     return sheet.hidden_columns - {column for column, x in top if x.is_word and plain_name(x.value) in names}
 
 
-def _rows(file: TextFile, sheet: Sheet, unread: set[int]) -> list[Row]:
+def _rows(file: TextFile, sheet: Sheet, unread: set[int]) -> list[GridRow]:
     """An error such as #N/A may stand for a missing number, but it must never be taken for a text."""
     from openpyxl.utils import get_column_letter
 
@@ -101,5 +101,5 @@ def _rows(file: TextFile, sheet: Sheet, unread: set[int]) -> list[Row]:
                 )
                 raise DataError(f"{file}, cell {get_column_letter(column)}{number} holds {problem}")
             texts[column - 1] = cell.text(among_words=column not in numeric)
-        rows.append(Row(number, texts))
+        rows.append(GridRow(number, texts))
     return rows

@@ -10,7 +10,7 @@ from permlm.console import excerpt, say
 from permlm.data.cells import plain_name, spelled
 from permlm.data.labels import whole
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Record, Records, Request, pick
+from permlm.data.records import ReadHints, Record, Records, pick
 from permlm.errors import DataError
 from permlm.settings import ColumnOptions, DataOptions
 from permlm.tasks.common.task import Example
@@ -38,7 +38,7 @@ class ChoiceExample(Example):
 
 
 def choice_records(source: Source, options: ColumnOptions) -> Records:
-    return read_records(source, Request(options, "json", folders=True))
+    return read_records(source, ReadHints(options, "json", folders=True))
 
 
 def choice_example(fields: Any, place: str) -> ChoiceExample:

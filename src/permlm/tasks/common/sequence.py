@@ -18,7 +18,7 @@ from permlm.formats.families import FAMILIES
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead
 from permlm.settings import FinetuneOptions
-from permlm.tasks.common.task import E, Item, Task
+from permlm.tasks.common.task import ExampleT, Item, Task
 from permlm.text.tokenizer import Packed
 from permlm.training.job import TrainingBatch
 
@@ -31,7 +31,7 @@ class SequenceItem(Item):
     target: float | list[float]
 
 
-class SequenceTask(Task[E, SequenceItem]):
+class SequenceTask(Task[ExampleT, SequenceItem]):
     options = ("summary", "truncate")
 
     def __init__(self, model: Model) -> None:
@@ -48,13 +48,13 @@ class SequenceTask(Task[E, SequenceItem]):
         return style | {"summary": options.summary or usual}
 
     @abstractmethod
-    def target(self, example: E) -> float | list[float]:
+    def target(self, example: ExampleT) -> float | list[float]:
         """0 for an example without a label."""
 
-    def sequences(self, example: E) -> list[tuple[str, ...]]:
+    def sequences(self, example: ExampleT) -> list[tuple[str, ...]]:
         return [example.texts]
 
-    def encode(self, example: E) -> list[SequenceItem]:
+    def encode(self, example: ExampleT) -> list[SequenceItem]:
         groups = [self._windows(*self.tokenizer.encode_batch(texts)) for texts in self.sequences(example)]
         windows = [window for group in groups for window in group]
         return [SequenceItem(windows=windows, sizes=list(map(len, groups)), target=self.target(example))]

@@ -12,7 +12,7 @@ from typing import Any
 from permlm.console import excerpt, report
 from permlm.data.cells import spelled, structured
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Records, Request, pick, pick_offset
+from permlm.data.records import ReadHints, Records, pick, pick_offset
 from permlm.errors import DataError
 from permlm.settings import ColumnOptions
 from permlm.tasks.common.metrics import f1
@@ -40,7 +40,7 @@ class QaExample(Example):
 
 def question_records(source: Source, options: ColumnOptions) -> Records:
     """One flat record for each question."""
-    return read_records(source, Request(options, "json", folders=True))
+    return read_records(source, ReadHints(options, "json", folders=True))
 
 
 def texts_of(record: Any, place: str) -> tuple[str, str]:

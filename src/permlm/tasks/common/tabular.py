@@ -7,7 +7,7 @@ from typing import Any
 from permlm.console import Tally, say
 from permlm.data.columns import choose_label, choose_texts, find_column
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Records, Request, pick
+from permlm.data.records import ReadHints, Records, pick
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
 from permlm.settings import ColumnOptions
@@ -31,7 +31,7 @@ class ExampleTable:
         self._options, names = options, [*self._texts, *filter(None, [self._label])]
         expected = "table" if labelled or options.text or len(self._texts) > 1 else "lines"
         self.records: Records = read_records(
-            source, Request(options, expected, options.text or [], options.label, names)
+            source, ReadHints(options, expected, options.text or [], options.label, names)
         )
         if labelled:
             DataError.require(self.records.whole().sample, f"{self.records.source} has no rows: it is empty")

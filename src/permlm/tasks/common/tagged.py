@@ -8,7 +8,7 @@ from permlm.data.cells import find_words, join_words, plain_name, spelled, struc
 from permlm.data.columns import TAG_COLUMNS, choose_texts, named_column
 from permlm.data.labels import label_names
 from permlm.data.reader import Source, read_records
-from permlm.data.records import Record, Records, Request, pick
+from permlm.data.records import ReadHints, Record, Records, pick
 from permlm.data.sentences import WORD_COLUMNS, words_of
 from permlm.errors import DataError
 from permlm.model.heads import HeadConfig
@@ -32,7 +32,7 @@ class TagExample(Example):
 
 def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
     expected = "table" if options.text else "lines"
-    records = read_records(source, Request(options, expected, options.text or [], options.label))
+    records = read_records(source, ReadHints(options, expected, options.text or [], options.label))
     if not records.sample:
         return
     words = _word_column(records, options)
@@ -53,7 +53,7 @@ def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
 
 
 def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -> list[TagExample]:
-    records = read_records(source, Request(options, "conll", options.text or [], options.label)).whole()
+    records = read_records(source, ReadHints(options, "conll", options.text or [], options.label)).whole()
     if not records.sample:
         return []
     asked = [named_column(records, options.label, "--label")] if options.label and records.has_columns else []

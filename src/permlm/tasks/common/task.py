@@ -51,11 +51,11 @@ class Mistake(NamedTuple):
 
 
 NO_LABEL = "(none)"
-E = TypeVar("E", bound=Example)
-Row = TypeVar("Row", bound=Item)
+ExampleT = TypeVar("ExampleT", bound=Example)
+ItemT = TypeVar("ItemT", bound=Item)
 
 
-class Task(ABC, Generic[E, Row]):
+class Task(ABC, Generic[ExampleT, ItemT]):
     metric: ClassVar[str]  # which picks the best checkpoint
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "epochs": 3, "seq_len": 512}
     options: ClassVar[tuple[str, ...]] = ()  # the fields of FinetuneOptions that not every task takes, and it does
@@ -74,26 +74,26 @@ class Task(ABC, Generic[E, Row]):
 
     @classmethod
     @abstractmethod
-    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[E]:
+    def read(cls, source: Source, options: DataOptions, head: HeadConfig | None) -> list[ExampleT]:
         """Labelled examples. With the `head` of a model, their labels must be ones that it knows."""
 
     @classmethod
     @abstractmethod
-    def new_head(cls, examples: Sequence[E], model: Model, options: FinetuneOptions) -> HeadConfig: ...
+    def new_head(cls, examples: Sequence[ExampleT], model: Model, options: FinetuneOptions) -> HeadConfig: ...
 
     @abstractmethod
-    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[E]:
+    def inputs(self, source: Source, options: ColumnOptions) -> Iterator[ExampleT]:
         """Examples to predict, which need no labels."""
 
     @abstractmethod
-    def example(self, value: Any) -> E:
+    def example(self, value: Any) -> ExampleT:
         """An example to predict, from a Python value."""
 
     @abstractmethod
-    def encode(self, example: E) -> list[Row]: ...
+    def encode(self, example: ExampleT) -> list[ItemT]: ...
 
     @abstractmethod
-    def answers(self, items: Sequence[Row]) -> tuple[dict[str, Tensor], int]:
+    def answers(self, items: Sequence[ItemT]) -> tuple[dict[str, Tensor], int]:
         """The tensors that `loss` and `outputs` need, and the number of terms in the loss."""
 
     @abstractmethod
@@ -105,33 +105,33 @@ class Task(ABC, Generic[E, Row]):
         """What `decode` needs, for each item."""
 
     @abstractmethod
-    def decode(self, example: E, items: Sequence[Row], outputs: Sequence[Any]) -> Prediction: ...
+    def decode(self, example: ExampleT, items: Sequence[ItemT], outputs: Sequence[Any]) -> Prediction: ...
 
     @abstractmethod
-    def metrics(self, examples: Sequence[E], predictions: Sequence[Prediction]) -> dict[str, float]: ...
+    def metrics(self, examples: Sequence[ExampleT], predictions: Sequence[Prediction]) -> dict[str, float]: ...
 
-    def mistakes(self, example: E, prediction: Prediction) -> list[Mistake]:
+    def mistakes(self, example: ExampleT, prediction: Prediction) -> list[Mistake]:
         raise UnsupportedError("this task cannot list its mistakes; leave out --errors")
 
-    def outcomes(self, example: E, prediction: Prediction) -> list[tuple[str, str]]:
+    def outcomes(self, example: ExampleT, prediction: Prediction) -> list[tuple[str, str]]:
         """The true and the predicted class of each decision. Either may be `NO_LABEL`."""
         raise UnsupportedError("this task has no classes; leave out --by-class")
 
-    def tune(self, examples: Sequence[E], predictions: list[Prediction]) -> dict[str, float]:
+    def tune(self, examples: Sequence[ExampleT], predictions: list[Prediction]) -> dict[str, float]:
         """Settings chosen on held-out data. It may revise the predictions to match."""
         return {}
 
-    def training_items(self, examples: Sequence[E]) -> list[Row]:
+    def training_items(self, examples: Sequence[ExampleT]) -> list[ItemT]:
         return [item for example in examples for item in self.encode(example)]
 
     def announce_cuts(self) -> None:
         """Say how much text `encode` has left out since the last call."""
 
-    def make_batch(self, items: Sequence[Row]) -> TrainingBatch:
+    def make_batch(self, items: Sequence[ItemT]) -> TrainingBatch:
         batch = packed_batch([window for item in items for window in item.windows])
         return TrainingBatch(batch, *self.answers(items), n_tokens=sum(item.n_tokens for item in items))
 
-    def run(self, items: Sequence[Row]) -> list[Any]:
+    def run(self, items: Sequence[ItemT]) -> list[Any]:
         """`outputs` for any number of items."""
         outputs: list[Any] = [None] * len(items)
         with self.model.evaluating():
@@ -141,7 +141,7 @@ class Task(ABC, Generic[E, Row]):
                     outputs[index] = output
         return outputs
 
-    def predict(self, examples: Sequence[E]) -> list[Prediction]:
+    def predict(self, examples: Sequence[ExampleT]) -> list[Prediction]:
         encoded = [self.encode(example) for example in examples]
         remaining = iter(self.run([item for group in encoded for item in group]))
         return [
