@@ -42,7 +42,9 @@ def read_grid(
     names, sample = [] if header is None else sample[header].cells, sample[start + (header is not None) :]
     DataError.require(sample, f"{file} has a header but no rows")
     width = (
-        (len(names) or usual_width(sample)) if separator else max(len(row.cells) for row in [GridRow(0, names), *sample])
+        (len(names) or usual_width(sample))
+        if separator
+        else max(len(row.cells) for row in [GridRow(0, names), *sample])
     )
     # A column with neither a name nor a value is only a trailing separator, or a spreadsheet's margin.
     used = sorted({i for cells in [names, *(row.cells for row in sample)] for i, x in enumerate(cells[:width]) if x})
@@ -75,7 +77,9 @@ def _filled(file: TextFile, rows: Iterable[GridRow], unit: str) -> Iterator[Grid
     file.notify(empty)
 
 
-def _body(file: TextFile, rows: Iterator[GridRow], names: list[str], sample: list[GridRow], unit: str) -> Iterator[GridRow]:
+def _body(
+    file: TextFile, rows: Iterator[GridRow], names: list[str], sample: list[GridRow], unit: str
+) -> Iterator[GridRow]:
     """Without the headers of files that were joined, and without a last row of totals."""
     held, repeated = None, Tally("skipped", "repeated header")
     for row in rows:
