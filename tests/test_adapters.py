@@ -72,7 +72,7 @@ def test_adapters_are_reopened_over_their_own_base(tmp_path, base, corpus):
     tuned = permlm.finetune(tmp_path / "first", LABELS, "classify", tmp_path / "tuned", **OPTIONS | {"lr": 1e-9})
     close(tuned.embed(TEXT), first.embed(TEXT), 1e-5)
     assert "task.output.weight" in stored(tmp_path / "tuned")
-    with pytest.raises(permlm.SettingsError, match="give --lora 2"):
+    with pytest.raises(permlm.SettingsError, match="give `lora=2`"):
         permlm.pretrain(corpus, tmp_path / "third", init=tmp_path / "first", **OPTIONS | {"lora": 3})
     shutil.rmtree(tmp_path / "first")
     assert permlm.load(tmp_path / "tuned").predict(TEXT) == tuned.predict(TEXT)

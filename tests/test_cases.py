@@ -158,7 +158,7 @@ def test_a_flag_gives_the_other_reading():
 
 def test_an_answer_that_is_both_an_index_and_a_text_gets_a_notice(capsys):
     assert read(CASES / "digit-options.jsonl", "choice")[0].answer == 1
-    assert "--answers text; from-0 would fit too" in capsys.readouterr().err
+    assert "`answers='text'`; from-0 would fit too" in capsys.readouterr().err
 
 
 def test_minus_one_marks_no_label_unless_it_is_on_a_scale(tmp_path, capsys):

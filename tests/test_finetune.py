@@ -301,7 +301,7 @@ def test_raw_text_is_cut_into_words_as_the_training_file_was(tmp_path, run, word
 
 def test_a_classifier_names_its_classes_and_can_skip_blank_labels(tmp_path, run, capsys):
     rows = [{"text": f"The cat {n}", "label": ["bug", "bug|urgent", "billing", ""][n % 4]} for n in range(16)]
-    with pytest.raises(permlm.DataError, match=r'row 4: the label is missing .--unlabelled ""'):
+    with pytest.raises(permlm.DataError, match=r"row 4: the label is missing .`unlabelled=''`"):
         permlm.finetune(run, rows, "classify", tmp_path, steps=1)
     permlm.finetune(run, rows, "classify", tmp_path, steps=1, unlabelled="")
     messages = capsys.readouterr().err

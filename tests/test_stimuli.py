@@ -109,7 +109,7 @@ def test_join_by_names_the_columns_or_all_or_none(lm):
     ],
 )
 def test_an_unclear_table_is_refused_with_the_cause_and_the_flag(lm, rows, cause):
-    with pytest.raises(permlm.DataError, match=f"{cause}.*--join-by"):
+    with pytest.raises(permlm.DataError, match=f"{cause}.*`join_by"):
         log_probs(lm, rows)
 
 
@@ -174,10 +174,10 @@ def test_an_untouched_masked_model_scores_a_prefix_the_same_in_a_longer_text(tmp
 def test_a_context_column_of_conditions_is_not_read_as_text(lm, capsys):
     path, sentence = CASES / "context-condition.csv", "The cat drinks milk."
     close(log_probs(lm, path), [lm.score(sentence).log_prob] * 2, 1e-4)
-    assert "--context-column context" in capsys.readouterr().err
+    assert "`context_column='context'`" in capsys.readouterr().err
     read = lm.score([sentence] * 2, context=["neutral", "biased"])
     close(log_probs(lm, path, context_column="context"), [score.log_prob for score in read], 1e-4)
-    with pytest.raises(permlm.DataError, match=r"either text or the names of conditions.*--context-column none"):
+    with pytest.raises(permlm.DataError, match=r"either text or the names of conditions.*`context_column='none'`"):
         log_probs(lm, rows_of("context,text", "kitchen,spoon", "garden,spade"))
 
 

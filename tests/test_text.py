@@ -62,7 +62,7 @@ def test_every_way_to_save_a_text_reads_the_same(tmp_path, capsys, lines, encodi
 def test_a_given_encoding_overrides_the_guess(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("Привет, мир".encode("cp1251"))
     assert documents(path, encoding="cp1251") == [["Привет, мир"]]
-    with pytest.raises(PermlmError, match="unknown --encoding"):
+    with pytest.raises(PermlmError, match="unknown `encoding`"):
         documents(path, encoding="klingon")
 
 

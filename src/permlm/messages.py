@@ -1,7 +1,7 @@
-"""Messages for people, in three kinds: `say` for progress, `notify` for a guess or a cut, `warn` for a doubtful result.
+"""Messages for people, in three kinds: `say` for progress, `note` for a guess or a cut, `warn` for a doubtful result.
 
 A Python program gets them through `logging` and `warnings`. The command line prints them to standard error, so that
-standard output holds results only. A message names an option through `option`, which spells it for either reader.
+standard output holds results only. A message names an argument through `arg`, which spells it for either reader.
 """
 
 import logging
@@ -27,12 +27,13 @@ def either(on_command_line: str, in_python: str) -> str:
     return on_command_line if ON_COMMAND_LINE.get() else in_python
 
 
-def option(name: str, value: object = None) -> str:
+def arg(name: str, value: object = None) -> str:
     """As its reader would type it: --top-k or `top_k`, --top-k 3 or `top_k=3`, --no-end or `end=False`."""
     flag = ("--no-" if value is False else "--") + name.replace("_", "-")
     if value is None:
         return either(flag, f"`{name}`")
-    return either(flag if isinstance(value, bool) else f"{flag} {value}", f"`{name}={value!r}`")
+    typed = '""' if value == "" else value
+    return either(flag if isinstance(value, bool) else f"{flag} {typed}", f"`{name}={value!r}`")
 
 
 def say(message: str, level: int = logging.INFO) -> None:
@@ -44,7 +45,7 @@ def say(message: str, level: int = logging.INFO) -> None:
             print(printable(message), file=sys.stderr, flush=True)
 
 
-def notify(message: str) -> None:
+def note(message: str) -> None:
     """Tell what permlm guessed, skipped, repaired or cut."""
     say(message, logging.WARNING)
 
@@ -52,7 +53,7 @@ def notify(message: str) -> None:
 def warn(message: str) -> None:
     """Tell that a result is probably not what the user wants. Python shows the line that called permlm."""
     if ON_COMMAND_LINE.get():
-        notify(f"Warning: {message}")
+        note(f"Warning: {message}")
     elif _is_first_process():
         modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
         outermost = max(depth for depth, name in enumerate(modules, 1) if name.startswith("permlm."))
@@ -100,7 +101,7 @@ class Tally:
         if (held := _HELD.get()) is not None:
             held.setdefault((self.action, self.noun), Tally(self.action, self.noun)).add(self.example, self.count)
         elif self.count:
-            notify(str(self))
+            note(str(self))
 
     def __str__(self) -> str:
         if self.count == 1:

@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from permlm.errors import FormatError, NewerFormatError, PermlmError, SettingsError, StorageError
+from permlm.messages import either
 
 PARTIAL = ".partial"
 _LOCK = ".lock"
@@ -96,7 +97,8 @@ def claimed(path: Path) -> Iterator[None]:
         if is_folder:
             _remove_unfinished(resolved)
     except filelock.Timeout as error:
-        raise StorageError(f"another command is writing {path}; wait for it, or choose another --out") from error
+        out = either("--out", "path")
+        raise StorageError(f"another command is writing {path}; wait for it, or choose another {out}") from error
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
     try:
@@ -146,7 +148,7 @@ def _sync(path: Path) -> None:
 def require_unused(path: Path) -> None:
     """Refuse an output path that holds anything, or that cannot be made."""
     if os.path.lexists(os.path.realpath(path)) and not (path.is_dir() and _is_empty(path)):
-        raise StorageError(f"{path} already holds something; choose another --out, or remove it")
+        raise StorageError(f"{path} already holds something; choose another {either('--out', 'path')}, or remove it")
     nearest = next(folder for folder in (path, *path.absolute().parents) if os.path.exists(folder))
     StorageError.require(
         nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write {path}: {nearest} is not a writable folder"
@@ -161,7 +163,8 @@ def require_unused_file(path: Path) -> None:
 
 
 def _folder_for_file(path: Path) -> StorageError:
-    return StorageError(f"{path} is a folder, and this output is a file; give --out a file's name in that folder")
+    give = either("give --out", "give")
+    return StorageError(f"{path} is a folder, and this output is a file; {give} a file's name in that folder")
 
 
 def _is_empty(folder: Path) -> bool:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from permlm.api.arguments import PathLike
-from permlm.console import input_columns
 from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
 from permlm.inference.score import Score
 from permlm.inference.score_rows import PartScore
+from permlm.merging import input_columns
 from permlm.notebook import columns_of
 from permlm.tasks.common.task import Prediction
 

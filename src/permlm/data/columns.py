@@ -7,6 +7,7 @@ from permlm.data.cells import are_classes, are_texts, is_number, plain_name
 from permlm.data.records import ReadHints, Records
 from permlm.data.sentences import SENTENCE_COLUMNS, WORD_COLUMNS
 from permlm.errors import DataError, SettingsError
+from permlm.messages import arg, either
 
 # Within each tuple the names are equally likely; earlier tuples win.
 _LABELS = (
@@ -60,10 +61,10 @@ def find_column(records: Records, name: str) -> str | None:
     return records.columns[int(name) - 1] if name.isdecimal() and 1 <= int(name) <= len(records.columns) else None
 
 
-def named_column(records: Records, name: str, option: str) -> str:
-    column = find_column(records, name)
-    if column is None:
-        raise DataError(f"{option} {name}: {records.source} has no such column, only {_listed(records.columns)}")
+def named_column(records: Records, name: str, setting: str) -> str:
+    """`setting` is the argument that gave the name."""
+    if (column := find_column(records, name)) is None:
+        raise DataError(f"{arg(setting, name)}: {records.source} has no such column, only {_listed(records.columns)}")
     return column
 
 
@@ -78,11 +79,11 @@ def text_columns(records: Records) -> list[str]:
 
 
 def choose_label(records: Records, name: str | None, texts: Sequence[str], numbers: bool = False) -> str:
-    """`texts` are the columns that --text names."""
-    taken = [named_column(records, text, "--text") for text in texts]
+    """`texts` are the columns that the user named as texts."""
+    taken = [named_column(records, text, "text") for text in texts]
     if name:
-        column = named_column(records, name, "--label")
-        SettingsError.require(column not in taken, "--text and --label name the same column")
+        column = named_column(records, name, "label")
+        SettingsError.require(column not in taken, f"{arg('text')} and {arg('label')} name the same column")
         return column
 
     def fits(column: str) -> bool:
@@ -96,57 +97,61 @@ def choose_label(records: Records, name: str | None, texts: Sequence[str], numbe
     for names in _LABELS:
         named = [x for x in candidates if plain_name(x) in names and (names is _LABELS[0] or fits(x))]
         if len(named) > 1:
-            raise _unclear(records, "labels", "--label", named)
+            raise _unclear(records, "labels", "label", named)
         if named:
-            return named_column(records, named[0], "--label")
+            return named_column(records, named[0], "label")
     fitting = [x for x in candidates if not _IDENTIFIER.search(x) and plain_name(x) not in _TEXTS and fits(x)]
     fitting = [column for column in fitting if len(set(records.column(column))) > 1] or fitting
     fitting = [column for column in fitting if not are_texts(records.column(column))] or fitting
     if len(fitting) != 1:
-        raise _unclear(records, "labels", "--label", fitting)
+        raise _unclear(records, "labels", "label", fitting)
     return fitting[0]
 
 
 def choose_texts(
-    records: Records, names: Sequence[str], count: int | None, without: Sequence[str] = (), option: str = "--text"
+    records: Records, names: Sequence[str], count: int | None, without: Sequence[str] = (), setting: str = "text"
 ) -> list[str]:
     """One column, or two for a pair. `count` is how many are needed, where that is known."""
-    SettingsError.require(len(names) <= 2, "give --text once for a single text, or twice for a pair")
+    how = either("once for a single text, or twice for a pair", "one column for a single text, or two for a pair")
+    SettingsError.require(len(names) <= 2, f"give {arg('text')} {how}")
     if not records.has_columns:
         columns = ["text"]
     elif names:
-        columns = [named_column(records, name, option) for name in names]
+        columns = [named_column(records, name, setting) for name in names]
     else:
         excluded = {*without, *records.hidden}
-        columns = _guess_texts(records, [x for x in records.columns if x not in excluded], count, option)
-    DataError.require(count in (None, len(columns)), f"this model takes {count} text column(s); give --text for each")
+        columns = _guess_texts(records, [x for x in records.columns if x not in excluded], count, setting)
+    if count not in (None, len(columns)):
+        raise DataError(f"this model takes {count} text column(s); give {arg('text')} for each")
     return columns
 
 
-def _guess_texts(records: Records, candidates: list[str], count: int | None, option: str) -> list[str]:
+def _guess_texts(records: Records, candidates: list[str], count: int | None, setting: str) -> list[str]:
     names = {plain_name(column): column for column in candidates if records.has_header}
     for first, second in _PAIRS if count != 1 else ():
         if first in names and second in names:
             return [names[first], names[second]]
     if "text" in names and count == 1:
-        return [named_column(records, names["text"], option)]
+        return [named_column(records, names["text"], setting)]
     words = [x for x in candidates if not all(is_number(y) or _TIME.fullmatch(y) or not y for y in records.column(x))]
     wordy = {column: None for column in words if not _IDENTIFIER.search(column) and are_texts(records.column(column))}
     numbered = [(name, re.sub(r"a$", "b", name.replace("1", "2"))) for name in names if names[name] in wordy]
     pairs = [[names[first], names[second]] for first, second in numbered if second != first and second in names]
     if len(pairs) == 1 and count != 1:
         return pairs[0]
-    named = [named_column(records, column, option) for name, column in names.items() if name in _TEXTS]
+    named = [named_column(records, column, setting) for name, column in names.items() if name in _TEXTS]
     found = named if named and count != 2 else list(wordy) or words
     if len(found) == (count or 1) or (len(found) == 2 and not records.has_header and count is None):
         return found
-    raise _unclear(records, "text", option if count == 1 else f"{option} (twice for a pair)", found)
+    raise _unclear(
+        records, "text", setting, found, "" if count == 1 else either(" (twice for a pair)", " (two for a pair)")
+    )
 
 
 def _listed(columns: Sequence[str]) -> str:
     return ", ".join(map(repr, columns[:20])) + (", …" if len(columns) > 20 else "")
 
 
-def _unclear(records: Records, what: str, option: str, candidates: Sequence[str]) -> DataError:
+def _unclear(records: Records, what: str, setting: str, candidates: Sequence[str], remark: str = "") -> DataError:
     found = f"could be any of {_listed(candidates)}" if candidates else f"is not clear among {_listed(records.columns)}"
-    return DataError(f"{records.source}: the column of {what} {found}; name it with {option}")
+    return DataError(f"{records.source}: the column of {what} {found}; name it with {arg(setting)}{remark}")

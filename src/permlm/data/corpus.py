@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from permlm.console import say
 from permlm.data.folders import find_files
 from permlm.data.reader import Source, known_suffixes, layouts, name_of, read_records
 from permlm.data.records import ReadHints
 from permlm.data.textfile import TextFile
 from permlm.data.texts import texts_in
 from permlm.errors import DataError, SettingsError, StorageError
+from permlm.messages import arg, note
 from permlm.settings import CorpusOptions
 from permlm.storage import digest
 from permlm.text.store import Line
@@ -31,8 +31,8 @@ class Corpus:
         paths = {path.resolve(): path for source in names for path in find_files(source, *suffixes)}
         for held_out in without.files if without else []:
             if paths.pop(held_out.path.resolve(), None):
-                say(f"{held_out} is held out, so it is left out of the training text")
-        DataError.require(paths or self._in_memory, f"{self.name} has no files besides those of --valid")
+                note(f"{held_out} is held out, so it is left out of the training text")
+        DataError.require(paths or self._in_memory, f"{self.name} has no files besides those of {arg('valid')}")
         self.files: list[TextFile] = [TextFile(path, options.encoding) for path in paths.values()]
 
     def __iter__(self) -> Iterator[Line]:
@@ -63,7 +63,7 @@ class Corpus:
         name = self.options.text_field
         records = read_records(file, ReadHints(self.options, likely_names=[name] if name else []))
         if records.layout != "lines" or not isinstance(file, TextFile):
-            for text, _ in texts_in(records, file, name, "--text-field"):
+            for text, _ in texts_in(records, file, name, "text_field"):
                 yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
                 yield ""
             return

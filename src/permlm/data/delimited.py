@@ -10,6 +10,7 @@ from permlm.data.cells import are_classes, are_numbers, is_number, plain_name
 from permlm.data.grid import GridRow, usual_width
 from permlm.data.textfile import MAX_LINE_CHARS, TextFile
 from permlm.errors import DataError
+from permlm.messages import arg
 
 _SEPARATORS = "\t;,|"  # in a tie the earlier wins: texts and decimals have commas far more often than the others
 _NO_SEPARATOR = "\x1f"  # of a single column
@@ -38,7 +39,7 @@ def read_delimited(file: TextFile, quotes: bool | None, header_names: set[str]) 
             quoted = _has_quoted_cells(file, list(body(start)), separator) if quotes is None else quotes
             yield from parse(body(file.lines()), separator, quoted, strict=True)
         except _BadQuoteError as error:
-            raise DataError(f"{file}, {error}, or give --no-quotes") from error
+            raise DataError(f"{file}, {error}, or give {arg('quotes', False)}") from error
 
     return rows(), separator
 
@@ -110,8 +111,8 @@ def _has_quoted_cells(file: TextFile, start: list[str], separator: str) -> bool:
         return not joins_rows and quoted.n_ragged <= literal.n_ragged
     if quoted.swallowed_at:
         problem = f"the quote that opens on line {quoted.swallowed_at} would join what look like several rows"
-        DataError.require(joins_rows, f"{file}: {problem}; mend it, or give --quotes if they are one")
-        file.notify(f"{problem}, so quotes are read as text (--quotes joins them)")
+        DataError.require(joins_rows, f"{file}: {problem}; mend it, or give {arg('quotes', True)} if they are one")
+        file.note(f"{problem}, so quotes are read as text ({arg('quotes', True)} joins them)")
     return not quoted.swallowed_at
 
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from permlm.console import report
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError, StorageError
+from permlm.messages import report
 
 _OUR_FOLDERS = {"run.json", "store.json", "permlm.json"}  # a run inside a corpus's folder is not part of the corpus
 PARQUET_SUFFIXES = (".parquet", ".pq")

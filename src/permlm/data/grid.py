@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from permlm.console import Tally, excerpt
 from permlm.data.cells import are_classes, are_numbers, are_texts, distinct, is_number, is_wordy, plain_name
 from permlm.data.columns import header_names
 from permlm.data.records import ReadHints, Record, Records
 from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
+from permlm.messages import Tally, arg, excerpt
 
 HEADER_SEARCH = 12  # rows
 _NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?|[-?]")  # stands where one is missing
@@ -38,7 +38,7 @@ def read_grid(
     header = _header(file, sample, hints, unit)
     start = _first_whole_row(sample) if header is None else header
     title = f"{unit} {sample[0].line}, {excerpt(' '.join(sample[0].cells).strip())}"
-    file.notify(Tally("skipped", "title row", start, title))
+    file.note(Tally("skipped", "title row", start, title))
     names, sample = [] if header is None else sample[header].cells, sample[start + (header is not None) :]
     DataError.require(sample, f"{file} has a header but no rows")
     width = (
@@ -74,7 +74,7 @@ def _filled(file: TextFile, rows: Iterable[GridRow], unit: str) -> Iterator[Grid
             yield GridRow(line, cells)
         else:
             empty.add(f"{unit} {line}")
-    file.notify(empty)
+    file.note(empty)
 
 
 def _body(
@@ -90,10 +90,10 @@ def _body(
             yield held
         held = row
     if held and _is_total(held, [row for row in sample if row is not held]):
-        file.notify(Tally("skipped", "total", 1, f"{unit} {held.line}"))
+        file.note(Tally("skipped", "total", 1, f"{unit} {held.line}"))
     elif held:
         yield held
-    file.notify(repeated)
+    file.note(repeated)
 
 
 def _column(rows: Iterable[GridRow], index: int) -> list[str]:
@@ -143,9 +143,9 @@ def _header(file: TextFile, rows: list[GridRow], hints: ReadHints, unit: str) ->
     if hints.options.header:
         return whole[0]
     if _stands_out(rows, whole[0], likely):
-        file.notify(f"{first} is taken for the header (--no-header reads it as a row)")
+        file.note(f"{first} is taken for the header ({arg('header', False)} reads it as a row)")
         return whole[0]
-    file.notify(f"it has no header, so {first} is read as a row (--header takes it for one)")
+    file.note(f"it has no header, so {first} is read as a row ({arg('header', True)} takes it for one)")
     return None
 
 

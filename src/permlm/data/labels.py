@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from permlm.console import excerpt, say
 from permlm.data.cells import is_number, spelled, structured
 from permlm.data.records import Record, Records
 from permlm.errors import DataError
+from permlm.messages import excerpt, note
 from permlm.settings import DataOptions
 from permlm.text.checks import check_text
 
@@ -66,13 +66,15 @@ def numbers_in(records: Records, column: str) -> list[float]:
     thousands = {mark for mark in unclear if marks and mark not in marks}
     for mark, (record, cell) in unclear.items():
         if mark in thousands:
-            say(f"{record.place}: {cell} is read as {cell.replace(mark, '')}, since other rows mark decimals otherwise")
+            note(
+                f"{record.place}: {cell} is read as {cell.replace(mark, '')}, since other rows mark decimals otherwise"
+            )
         elif len(marks) == 2 or (not marks and mark == "," and (records.separator != ";" or len(unclear) == 2)):
             raise DataError(
                 f"{record.place}: the {mark!r} in {cell} could mark decimals or thousands; write it without one"
             )
         elif not marks and records.separator == ";":
-            say(f"{record.place}: {cell} is read as a fraction; write thousands without a mark")
+            note(f"{record.place}: {cell} is read as a fraction; write thousands without a mark")
     return [_number(record, cell, thousands) for record, cell in zip(records.sample, cells, strict=True)]
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from permlm.console import input_columns
 from permlm.data.records import Record, pick
 from permlm.errors import DataError
+from permlm.merging import input_columns
 
 
 def flattened(records: Iterable[Record]) -> Iterator[Record]:

@@ -8,12 +8,12 @@ from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
-from permlm.console import Tally, excerpt, say
 from permlm.data.cells import are_texts, folded, is_wordy, plain_name
 from permlm.data.columns import find_column, named_column, text_columns
 from permlm.data.records import Record, Records
 from permlm.data.sentences import WORD_COLUMNS, words_of
 from permlm.errors import DataError
+from permlm.messages import Tally, arg, excerpt, note, warn
 from permlm.text.scripts import ends_sentence
 
 # The plain names of columns, by what they usually hold.
@@ -114,7 +114,7 @@ def find_parts(records: Records, column: str, join_by: Sequence[str], context: s
     elif len(join_by) == 1 and join_by[0] in _NO_COLUMN and not find_column(records, join_by[0]):
         keys = _NO_COLUMN[join_by[0]]
     else:
-        keys = [named_column(records, name, "--join-by") for name in join_by]
+        keys = [named_column(records, name, "join_by") for name in join_by]
     if keys is None:
         return None
     table = _Table(records.whole(), column, keys)
@@ -123,7 +123,8 @@ def find_parts(records: Records, column: str, join_by: Sequence[str], context: s
     if context and table.varies(context):
         raise _unclear(f"{records.source}: the rows of one text differ in {context!r}, which is their context")
     if not join_by:
-        say(f"{records.source}: rows with the same {_listed(keys)} are one text (--join-by names others, or none)")
+        hint = f"{arg('join_by')} names others, or none"
+        note(f"{records.source}: rows with the same {_listed(keys)} are one text ({hint})")
     return _numbered(table)
 
 
@@ -162,7 +163,8 @@ def _likely_keys(table: _Table, context: str | None) -> list[str] | None:
         if _run_on(table):
             raise _unclear(f"{records.source}: its rows read as parts of texts, but no column clearly says of which")
         if has_parts and table.named(f"{_REGIONS}|{_POSITIONS}"):
-            say(f"{records.source}: each row is scored alone (--join-by names the columns that identify a text)")
+            hint = f"{arg('join_by')} names the columns that identify a text"
+            note(f"{records.source}: each row is scored alone ({hint})")
         return None
     table = replace(table, records=records.whole())
     if doubt := _doubt(table, items, sentences):
@@ -216,7 +218,7 @@ def _doubt(table: _Table, items: list[str], sentences: list[str]) -> str | None:
 
 def _numbered(table: _Table) -> list[Part]:
     parts: dict[int, Part] = {}  # by the identity of a record
-    gaps = Tally("Warning: a word may be missing, since the numbers skip before", "row")
+    gaps = Tally("a word may be missing, since the numbers skip before", "row")
     for text, rows in enumerate(table.texts, 1):
         places = table.places(rows)
         numbers = {place: number for number, place in enumerate(sorted(set(places)), 1)}
@@ -224,7 +226,8 @@ def _numbered(table: _Table) -> list[Part]:
         for before, place in pairwise(numbers) if table.numbers_each_part and table.has_words else ():
             if before[:-1] == place[:-1] and place[-1] - before[-1] > 1:
                 gaps.add(rows[places.index(place)].place if not gaps.count else "")
-    gaps.report()
+    if gaps.count:
+        warn(str(gaps))
     # An empty line of JSON Lines is an empty text, after all the others.
     return [parts.get(id(record), Part(len(table.texts) + 1, 1)) for record in table.records.sample]
 
@@ -245,6 +248,6 @@ def _listed(columns: Sequence[str]) -> str:
 
 def _unclear(cause: str) -> DataError:
     return DataError(
-        f"{cause}. Give --join-by for each column that identifies a text; "
-        "--join-by all for one text, or --join-by none to score each row alone"
+        f"{cause}. Give {arg('join_by')} for each column that identifies a text; "
+        f"{arg('join_by', 'all')} for one text, or {arg('join_by', 'none')} to score each row alone"
     )

@@ -19,6 +19,7 @@ from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import as_sentences
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
+from permlm.messages import arg
 
 Source = str | os.PathLike[str] | TextFile | Iterable[Mapping[str, Any]]
 
@@ -63,7 +64,8 @@ def _layout_of(file: TextFile, hints: ReadHints) -> str:
     if not name:
         return hints.expected if hints.expected == "conll" else usual
     if name != usual:
-        file.notify(f"it is read as {layouts()[name].title} (--layout {usual} reads it as {layouts()[usual].title})")
+        hint = f"{arg('layout', usual)} reads it as {layouts()[usual].title}"
+        file.note(f"it is read as {layouts()[name].title} ({hint})")
     return name
 
 

@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, Self
 
-from permlm.console import excerpt
 from permlm.data.cells import spelled, structured
 from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
+from permlm.messages import excerpt
 from permlm.settings import ReadOptions
 from permlm.text.checks import check_text
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from permlm.console import input_columns, say
 from permlm.data.cells import join_words, plain_name, structured
 from permlm.data.records import ReadHints, Record, Records
+from permlm.merging import input_columns
+from permlm.messages import arg, note
 
 WORD_COLUMNS = ("tokens", "words", "token", "word", "form")
 SENTENCE_COLUMNS = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentence")
@@ -33,9 +34,8 @@ def as_sentences(records: Records, hints: ReadHints) -> Records:
     wants_rows = hints.keeps_rows or hints.options.layout or (hints.texts and hints.expected != "conll")
     if sentence is None or wants_rows or not _numbers_sentences(records.column(sentence)):
         return records
-    say(
-        f"{records.source}: rows with the same {sentence!r} are one sentence (--layout {records.layout} keeps each row)"
-    )
+    hint = f"{arg('layout', records.layout)} keeps each row"
+    note(f"{records.source}: rows with the same {sentence!r} are one sentence ({hint})")
     return replace(records, stream=_grouped(records, sentence, word))
 
 

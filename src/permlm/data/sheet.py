@@ -9,12 +9,13 @@ from typing import Any
 
 from permlm.data.cells import is_number
 from permlm.errors import SettingsError
+from permlm.messages import either
 from permlm.storage import new_output, require_unused
 
 
 def check_sheet(path: Path) -> None:
     """For before the work whose results it is to hold."""
-    message = f"{path} must end in .csv or .tsv; for JSON Lines, use --json"
+    message = f"{path} must end in .csv or .tsv" + either("; for JSON Lines, use --json", "")
     SettingsError.require(path.suffix.lower() in (".csv", ".tsv"), message)
     require_unused(path)
 

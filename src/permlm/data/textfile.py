@@ -13,9 +13,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from permlm.console import Tally, say
 from permlm.data.encoding import encoding_of, is_utf8
 from permlm.errors import DataError, SettingsError, StorageError
+from permlm.messages import Tally, arg, note
 from permlm.text.checks import SURROGATE
 
 T = TypeVar("T")
@@ -59,10 +59,10 @@ class TextFile:
     def at(self, line: int) -> str:
         return f"{self}, line {line}"
 
-    def notify(self, notice: str | Tally) -> None:
+    def note(self, notice: str | Tally) -> None:
         if str(notice) not in self._said and (isinstance(notice, str) or notice.count):
             self._said.add(str(notice))
-            say(f"{self}: {notice}")
+            note(f"{self}: {notice}")
 
     def start(self) -> list[str]:
         """The first lines."""
@@ -97,7 +97,7 @@ class TextFile:
             raise DataError(f"{self} is a damaged gzip file (after line {number}): {error}") from error
         except OSError as error:
             raise StorageError(f"cannot read {self}: {error.strerror}") from error
-        self.notify(nuls)
+        self.note(nuls)
 
     def _open(self, stack: ExitStack) -> io.TextIOWrapper:
         raw: Any = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
@@ -116,7 +116,7 @@ class TextFile:
             # Escaping bad bytes, where raising would do, lets `_checked` name their line.
             stream = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape")
         except LookupError as error:
-            raise SettingsError(f"unknown --encoding {self.encoding!r}; try utf-8, gb18030 or cp1252") from error
+            raise SettingsError(f"unknown {arg('encoding')} {self.encoding!r}; try utf-8, gb18030 or cp1252") from error
         stack.callback(_let_go, stream)
         return stream
 
@@ -125,10 +125,10 @@ class TextFile:
         raw.seek(0)
         if found is None:
             place = next((self.at(number) for number, line in enumerate(raw, 1) if b"\0" in line), self)
-            raise DataError(f"{place}: this looks like a binary file; if it is text, give its --encoding")
+            raise DataError(f"{place}: this looks like a binary file; if it is text, give its {arg('encoding')}")
         if codecs.lookup(found).name in ("ascii", "utf-8", "utf-8-sig"):
             return "utf-8"
-        self.notify(f"it is not UTF-8, so it is read as {found} (--encoding overrides)")
+        self.note(f"it is not UTF-8, so it is read as {found} ({arg('encoding')} overrides)")
         return found
 
     def _checked(self, line: str, number: int) -> str:
@@ -137,7 +137,7 @@ class TextFile:
         if not line.isascii() and (bad := SURROGATE.search(line)):
             raise DataError(
                 f"{self.at(number)}: byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self.encoding}; "
-                "mend the file, or give its --encoding"
+                f"mend the file, or give its {arg('encoding')}"
             )
         return line
 

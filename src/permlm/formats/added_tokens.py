@@ -7,9 +7,9 @@ from typing import Any
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from permlm.console import report
 from permlm.errors import FormatError
 from permlm.formats.files import Folder
+from permlm.messages import report
 from permlm.storage import fields_of
 from permlm.text.spiece import SPACE, Piece, SentencePieceTokenizer
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from permlm.console import say
 from permlm.errors import FormatError, HubError, PermlmError, StorageError, UnsupportedError
 from permlm.formats.files import Folder
+from permlm.messages import warn
 
 T = TypeVar("T")
 
@@ -140,8 +140,8 @@ class _CachedHub(Hub):
 
     def warn_of_unknown_files(self) -> None:
         if self._unknown:
-            say(
-                f"Warning: {self} is opened from the cache, because {self._trouble}. The cache does not say whether "
+            warn(
+                f"{self} is opened from the cache, because {self._trouble}. The cache does not say whether "
                 f"it has {', '.join(dict.fromkeys(self._unknown))}. If it does, results may differ"
             )
 

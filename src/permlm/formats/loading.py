@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.engine.provenance import Base
 from permlm.errors import FormatError, HubError, SettingsError
@@ -25,6 +24,7 @@ from permlm.formats.transformers import (
     read_transformers_tokenizer,
     read_transformers_weights,
 )
+from permlm.messages import arg, warn
 from permlm.settings import MAX_RANK, check_number
 from permlm.storage import fields_of, read_bytes, read_json
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -70,7 +70,8 @@ def load_unmerged(name: str, revision: str | None, rank: int, out: Path, sha256:
         lasting_name = name if commit else str(Path(os.path.expanduser(name)).resolve())
         return replace(found, base=Base(lasting_name, checksum(found.frozen), rank, commit))
     own = found.base.rank
-    SettingsError.require(own == rank, f"{name} has adapters of rank {own}: give --lora {own} to train them further")
+    if own != rank:
+        raise SettingsError(f"{name} has adapters of rank {own}: give {arg('lora', own)} to train them further")
     return found
 
 
@@ -100,8 +101,8 @@ def _read_whole(place: Place, name: str) -> Model:
     model = read_transformers(place) if isinstance(place, Hub) else _read_local(place)
     n_tokens, n_rows = model.tokenizer.vocab_size, model.network.config.vocab_size
     if n_tokens < _LEAST_USED * n_rows and not isinstance(model.tokenizer, NoTokenizer):
-        say(
-            f"Warning: the tokenizer of {name} has {n_tokens:,} tokens, but its model has {n_rows:,}. "
+        warn(
+            f"the tokenizer of {name} has {n_tokens:,} tokens, but its model has {n_rows:,}. "
             "If the tokenizer belongs to another model, every result will be wrong"
         )
     return model
@@ -206,12 +207,12 @@ def _read_tokenizer_file(path: Path) -> Tokenizer:
 
 def _local(name: str, revision: str | None) -> Path | None:
     """None for a Hugging Face name. What can only be a mistyped path is not sent to the hub."""
-    path = Path(os.path.expanduser(name))
+    path, misplaced = Path(os.path.expanduser(name)), f"{arg('revision')} is for Hugging Face names"
     if name and os.path.exists(path):
-        SettingsError.require(revision is None, f"--revision is for Hugging Face names, and {name} is a local path")
+        SettingsError.require(revision is None, f"{misplaced}, and {name} is a local path")
         return path
     if name.isalpha() and (_READY / name / MODEL_FILE).is_file():
-        SettingsError.require(revision is None, f"--revision is for Hugging Face names, and {name} comes with permlm")
+        SettingsError.require(revision is None, f"{misplaced}, and {name} comes with permlm")
         return _READY / name
     if name and os.path.isfile(index := f"{path}.index"):  # TensorFlow names a checkpoint by its files' prefix
         return _local(index, revision)

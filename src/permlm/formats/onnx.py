@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.engine.weights import rebuilt
 from permlm.errors import UnsupportedError, import_extra
 from permlm.formats.tokenizer_export import write_foreign_tokenizer
 from permlm.kernels.quantisation import BLOCK
+from permlm.messages import say
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
 from permlm.storage import write_json

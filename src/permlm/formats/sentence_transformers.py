@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.engine.provenance import Embedding
 from permlm.errors import FormatError
 from permlm.formats.files import Folder
 from permlm.formats.strict import StrictSettings, refuse
+from permlm.messages import note
 from permlm.storage import fields_of, write_json
 
 MODULES_FILE = "modules.json"
@@ -103,7 +103,7 @@ def write_embedding(model: Model, folder: Path) -> None:
     if settings is None or model.head is not None:
         return
     if settings.unfollowed:
-        say(f"The export is no sentence-transformers model, because permlm lacks {', '.join(settings.unfollowed)}")
+        note(f"The export is no sentence-transformers model, because permlm lacks {', '.join(settings.unfollowed)}")
         return
     paths = ["", "1_Pooling", *["2_Normalize"] * settings.normalise]
     modules = [

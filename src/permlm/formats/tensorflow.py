@@ -13,13 +13,13 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import check_tensor, fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families.xlnet import refuse_other_mathematics
 from permlm.formats.tf_bundle import Entry, read_index, read_tensor
+from permlm.messages import note
 from permlm.model.config import NetworkConfig
 from permlm.storage import fields_of
 from permlm.text.no_tokenizer import NoTokenizer
@@ -228,6 +228,6 @@ def _config(settings: dict[str, Any], sizes: dict[str, Any]) -> NetworkConfig:
     stated = {"n_layer": "n_layers", "d_model": "width", "n_head": "n_heads", "d_head": "head_width"}
     for theirs, ours in (stated | {"d_inner": "ff_width", "n_token": "vocab_size"}).items():
         if settings.get(theirs, sizes[ours]) != sizes[ours]:
-            say(f"The configuration has {theirs} {settings[theirs]}, but the tensors have {sizes[ours]}, which counts")
+            note(f"The configuration has {theirs} {settings[theirs]}, but the tensors have {sizes[ours]}, which counts")
     clamp_len = settings.get("clamp_len", -1)
     return NetworkConfig(**sizes, activation=activation, clamp_len=clamp_len if clamp_len > 0 else None, dropout=0.1)  # type: ignore[arg-type]

@@ -8,11 +8,11 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.formats.tokenizer_config import CONFIG_FILE
+from permlm.messages import note
 from permlm.model.heads import HeadConfig
 from permlm.storage import write_json
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -30,7 +30,7 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
     """tokenizer.json with its configuration, for AutoTokenizer and for the tokenizers library alone."""
     tokenizer, config = model.tokenizer, model.network.config
     if isinstance(tokenizer, NoTokenizer):
-        say("The model has no tokenizer, so none is written")
+        note("The model has no tokenizer, so none is written")
         return
     special, name, segments = tokenizer.special, tokenizer.piece, config.has_segments
     settings: dict[str, Any] = {

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from permlm.console import say
 from permlm.engine.model import Model
 from permlm.engine.provenance import Embedding, Pretraining
 from permlm.engine.weights import check_tensor, fill_weights, skeleton
@@ -23,6 +22,7 @@ from permlm.formats.strict import matches
 from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.formats.tokenizer_config import read_chat_template
 from permlm.formats.tokenizer_export import pad_token_id, write_foreign_tokenizer
+from permlm.messages import arg, note
 from permlm.model.heads import HeadConfig
 from permlm.storage import fields_of, read_json, write_json
 from permlm.text.no_tokenizer import NoTokenizer
@@ -164,7 +164,7 @@ def _check_left_over(
             )
     unused = sorted(name for name in tensors if matches(name, _TASK_OUTPUTS))
     if unused and not any(ending in _architecture(settings) for ending in HEAD_CLASSES.values()):
-        say(
+        note(
             f"{source} holds a task's head ({unused[0]}), which is left out because config.json names no class for "
             f'it. To use it, put one such as {family.class_prefix}{HEAD_CLASSES["sequence"]} under "architectures"'
         )
@@ -182,7 +182,7 @@ def _with_stored_heads(model: Model, family: Family, tensors: dict[str, Tensor],
     names = {name: family.their_name(name, head) or name for name in model.weights()}
     for prefixes, title in (("task.", "task's head"), (("network.head.", _QUERY_START), "language-model head")):
         if missing := [theirs for name, theirs in names.items() if name.startswith(prefixes) and theirs not in tensors]:
-            say(f"{source} lacks {re.sub(r'#[0-9]', '', missing[0])}, so the model is opened without its {title}")
+            note(f"{source} lacks {re.sub(r'#[0-9]', '', missing[0])}, so the model is opened without its {title}")
             config, head = (config, None) if prefixes == "task." else (replace(config, lm_head=False), head)
     is_whole = config is model.network.config and (head is None) == (model.head is None)
     return model if is_whole else skeleton(config, model.tokenizer, model.pretraining, head)
@@ -230,7 +230,7 @@ def _read_head(
     elif kind == "sequence" and len(labels) == 1:
         task, labels = "regress", []
     elif kind == "sequence" and settings.get("problem_type") == "regression":
-        say("This checkpoint's head gives several numbers a text, which permlm does not do: it is read as an encoder")
+        note("This checkpoint's head gives several numbers a text, which permlm does not do: it is read as an encoder")
         return None
     style: dict[str, Any] = dict(
         family.read_head_style(settings), end_given_start=f"{family.span_output}#0.weight" not in tensors
@@ -251,7 +251,7 @@ def write_transformers(model: Model, folder: Path) -> None:
             fits, f"it needs heads × head width ({config.n_heads} × {config.head_width}) = width ({config.width})"
         )
     except UnsupportedError as error:
-        raise UnsupportedError(f"transformers cannot hold this model: {error}. --format onnx can") from error
+        raise UnsupportedError(f"transformers cannot hold this model: {error}. {arg('format', 'onnx')} can") from error
 
     architecture = family.lm_class if config.lm_head else f"{family.class_prefix}Model"
     if head:
@@ -295,4 +295,4 @@ def write_transformers(model: Model, folder: Path) -> None:
         ids = {key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings}
         write_json(folder / GENERATION_FILE, ids | model.generation_config)
     if not model.objective.sees_right and head is None and not config.causal:
-        say("transformers has no left-to-right head for this network: use the export as an encoder")
+        note("transformers has no left-to-right head for this network: use the export as an encoder")

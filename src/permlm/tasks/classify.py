@@ -8,12 +8,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import excerpt, report, say
 from permlm.data.cells import spelled
 from permlm.data.labels import extended_labels, label_names, labels_in, separator_of, whole
 from permlm.data.reader import Source
 from permlm.engine.model import Model
 from permlm.errors import DataError, FormatError
+from permlm.messages import arg, excerpt, note, report, say
 from permlm.model.heads import HeadConfig
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
@@ -46,19 +46,20 @@ class Classify(TableTask):
             if found and separator and not is_class and separator in whole(found[0]):
                 found = labels_in(cell, example.place, separator)
             if not spelled(cell):
-                missing = f'{example.place}: the label is missing (--unlabelled "" skips such rows)'
+                missing = f"{example.place}: the label is missing ({arg('unlabelled', '')} skips such rows)"
                 DataError.require(options.unlabelled == "", missing)
                 found = [""]
             DataError.require(
                 len(found) == 1,
                 f"{example.place}: {excerpt(spelled(cell))} holds {len(found)} labels, where classify takes one; "
-                "use --task multilabel, or give --label-separator none to take each cell for a class",
+                f"use {arg('task', 'multilabel')}, or give {arg('label_separator', 'none')} "
+                "to take each cell for a class",
             )
             labels.append(found[0])
         mark = _mark_of_no_label(set(map(whole, labels)), bool(names), options, head)
         rows = [(example, label) for example, label in zip(examples, labels, strict=True) if whole(label) != mark]
         unlabelled = [example.place for example, label in zip(examples, labels, strict=True) if whole(label) == mark]
-        why = f" for the label {mark} (--unlabelled none keeps it as a class):" if mark else ""
+        why = f" for the label {mark} ({arg('unlabelled', 'none')} keeps it as a class):" if mark else ""
         report(f"Skipped{why}", "unlabelled row", unlabelled)
         classes = matched([[label] for _, label in rows], [example.place for example, _ in rows], names, head)
         return [replace(example, label=label) for (example, _), [label] in zip(rows, classes, strict=True)]
@@ -72,14 +73,14 @@ class Classify(TableTask):
         DataError.require(
             len(labels) <= MAX_LABELS and (len(labels) < len(examples) or len(examples) < 20),
             f"{first.place} and on: {len(labels):,} different labels in {len(examples):,} rows are not classes "
-            f"(the limit is {MAX_LABELS:,}); check --label, or use --task regress",
+            f"(the limit is {MAX_LABELS:,}); check {arg('label')}, or use {arg('task', 'regress')}",
         )
         counts = Counter(example.label for example in examples)
         report("Found", "one-row label", [f"{x.place}, {excerpt(x.label)}" for x in examples if counts[x.label] == 1])
         shown = [f"{excerpt(label)} ({count:,})" for label, count in counts.most_common(_SHOWN_CLASSES)]
         say(f"{len(labels):,} classes: {', '.join(shown)}{', …' * (len(labels) > len(shown))}")
         if options.label_separator is None and (joined := next(extended_labels(labels), None)):
-            say(f"{excerpt(joined)} is taken for one class (--task multilabel divides it)")
+            note(f"{excerpt(joined)} is taken for one class ({arg('task', 'multilabel')} divides it)")
         return HeadConfig(
             "classify", "sequence", labels, **cls.head_style(model, options), settings=dict(first.columns)
         )

@@ -9,7 +9,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import report, say
 from permlm.data.cells import plain_name, structured
 from permlm.data.columns import find_column, label_columns, named_column
 from permlm.data.labels import label_names, labels_in, separator_of, whole
@@ -17,6 +16,7 @@ from permlm.data.reader import Source
 from permlm.data.records import Records
 from permlm.engine.model import Model
 from permlm.errors import DataError
+from permlm.messages import arg, note, report
 from permlm.model.heads import HeadConfig
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common.classes import MAX_LABELS, in_natural_order, matched
@@ -54,7 +54,7 @@ class Multilabel(TableTask):
         DataError.require(
             2 <= len(labels) <= MAX_LABELS,
             f"{first.place} and on: there are {len(labels):,} different labels, where multilabel takes 2 to "
-            f"{MAX_LABELS:,}; check --label and --label-separator",
+            f"{MAX_LABELS:,}; check {arg('label')} and {arg('label_separator')}",
         )
         style = cls.head_style(model, options)
         return HeadConfig("multilabel", "sequence", labels, **style, settings=dict(first.columns))
@@ -105,7 +105,7 @@ def _flag_columns(records: Records, options: DataOptions, head: HeadConfig | Non
     """The columns of 0s and 1s, if there is one for each label."""
     if options.label:
         is_list = "," in options.label and find_column(records, options.label) is None
-        return [named_column(records, name, "--label") for name in options.label.split(",")] if is_list else []
+        return [named_column(records, name, "label") for name in options.label.split(",")] if is_list else []
     if head and all(label in records.columns and not label.isdecimal() for label in head.labels):
         return head.labels
     if label_columns(records) or _list_columns(records):
@@ -129,7 +129,8 @@ def _listed(records: Records, column: str, options: DataOptions) -> list[list[st
     cells = [record.get(column) for record in records]
     separator = separator_of(cells, options, sure=False)
     if separator and options.label_separator is None:
-        say(f"{records.source}: {separator!r} divides the labels of a cell (--label-separator names another, or none)")
+        hint = f"{arg('label_separator')} names another, or none"
+        note(f"{records.source}: {separator!r} divides the labels of a cell ({hint})")
     rows = [labels_in(cell, record.place, separator) for cell, record in zip(cells, records, strict=True)]
     # transformers takes a list with a 0 or a 1 for every label. A list of the labels' numbers would repeat none.
     flags = [list(map(whole, row)) for row in rows]

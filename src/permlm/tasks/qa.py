@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import report
 from permlm.data.reader import Source
 from permlm.engine.model import Model
+from permlm.messages import report
 from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of

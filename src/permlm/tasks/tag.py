@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from permlm.console import excerpt, report
 from permlm.data.reader import Source
 from permlm.engine.model import Model
 from permlm.engine.windows import overlapping
 from permlm.errors import DataError
+from permlm.messages import excerpt, report
 from permlm.model.batch import pad, padding_mask
 from permlm.model.heads import HeadConfig, TokenHead
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions

@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from permlm.console import Meter
 from permlm.errors import DataError, FormatError
+from permlm.progress import Meter
 from permlm.storage import fields_of, read_versioned, staged, write_json
 from permlm.text.tokenizer import Specials, Tokenizer
 from permlm.text.unknown import UnknownTokens

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 
-from permlm.console import Tally, excerpt
+from permlm.messages import Tally, excerpt
 from permlm.text.tokenizer import Tokenizer, Tokens
 from permlm.text.vocabulary import cut_at_spaces
 

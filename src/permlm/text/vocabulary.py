@@ -10,8 +10,8 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
-from permlm.console import say
 from permlm.errors import DataError, FormatError
+from permlm.messages import arg, note
 from permlm.settings import VocabularyOptions
 from permlm.storage import fields_of, read_bytes, read_versioned
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -92,7 +92,8 @@ def _unigram_tokenizer(sample: list[str], vocab_size: int, n_longer: int | None)
     ranked = counts.most_common()
     rare = {c: n for index, (c, n) in enumerate(ranked) if index >= room or (n == 1 and index >= room // 4 + 256)}
     if (share := sum(rare.values()) / total) > 0.005:
-        say(f"A vocabulary of {vocab_size:,} leaves {share:.1%} of the characters unknown; a larger --vocab-size helps")
+        hint = f"a larger {arg('vocab_size')} helps"
+        note(f"A vocabulary of {vocab_size:,} leaves {share:.1%} of the characters unknown; {hint}")
     if n_longer is not None:
         vocab_size = min(vocab_size, len(XLNET_SPECIALS) + 1 + len(counts) - len(rare) + n_longer)
     blanked = dict.fromkeys(map(ord, rare), " ")

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise, takewhile
 
-from permlm.console import Tally, excerpt
 from permlm.data.cells import find_words, join_words, plain_name
 from permlm.data.columns import TAG_COLUMNS
 from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import WORD_COLUMNS
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
+from permlm.messages import Tally, arg, excerpt
 
 _UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _DECLARATION = re.compile(r"# ?global\.columns ?=(.+)")
@@ -90,7 +90,7 @@ def _sentences(file: TextFile, hints: ReadHints) -> Iterator[Record]:
     columns = universal or list(map(plain_name, names))
     word_column, tag_column = _columns(file, hints, columns, width) if rows else (0, 0)
     has_forms = universal[word_column : word_column + 1] == ["form"]  # the words as written, unlike their lemmas
-    skipped = Tally("skipped (--no-header reads it as a word)", "header")
+    skipped = Tally(f"skipped ({arg('header', False)} reads it as a word)", "header")
 
     def sentence(lines: dict[int, list[str]], stated: str) -> Iterator[Record]:
         named = {number: dict(zip(universal, cells, strict=False)) for number, cells in lines.items()}
@@ -121,7 +121,7 @@ def _sentences(file: TextFile, hints: ReadHints) -> Iterator[Record]:
         else:
             lines[number] = cells
     yield from sentence(lines, stated)
-    file.notify(skipped)
+    file.note(skipped)
 
 
 def _written(rows: Iterable[dict[str, str]], stated: str) -> str:

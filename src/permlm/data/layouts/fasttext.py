@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from permlm.console import Tally
 from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.textfile import TextFile
+from permlm.messages import Tally
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+,(?=\s))?(?:\s+|$)")  # its own data sets put a comma after it
 
@@ -32,4 +32,4 @@ def _records(file: TextFile) -> Iterator[Record]:
             yield Record(file.at(number), {"text": _LABEL.sub("", line).strip(), "label": _LABEL.findall(line)})
         else:
             empty.add(f"line {number}")
-    file.notify(empty)
+    file.note(empty)

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import islice
 
-from permlm.console import Tally
 from permlm.data.cells import plain_name
 from permlm.data.columns import header_names
 from permlm.data.grid import HEADER_SEARCH, GridRow, read_grid
@@ -12,6 +11,7 @@ from permlm.data.records import Layout, ReadHints, Records
 from permlm.data.textfile import TextFile
 from permlm.data.workbook import Sheet, visible_sheets
 from permlm.errors import DataError, import_extra
+from permlm.messages import Tally
 
 
 class Xlsx(Layout):
@@ -29,13 +29,13 @@ class Xlsx(Layout):
         sheet = max(sheets, key=lambda sheet: len(sheet.cells))
         others = [repr(title) for title in titles if title != sheet.title]
         action = f"reading the sheet {sheet.title!r}, and passing over"
-        file.notify(Tally(action, "sheet", len(others), "".join(others[:1])))
+        file.note(Tally(action, "sheet", len(others), "".join(others[:1])))
         _spread_merged_cells(file, sheet)
         _drop_hidden_rows(file, sheet)
         rows = _rows(file, sheet, _unread_columns(sheet, hints))
         records = read_grid(file, iter(rows), hints, "", hidden={column - 1 for column in sheet.hidden_columns})
         action = "no text or label is taken, unless a flag names it, from"
-        file.notify(Tally(action, "hidden column", len(records.hidden), "".join(map(repr, records.hidden[:1]))))
+        file.note(Tally(action, "hidden column", len(records.hidden), "".join(map(repr, records.hidden[:1]))))
         return records
 
 
@@ -61,7 +61,7 @@ def _spread_merged_cells(file: TextFile, sheet: Sheet) -> None:
                 cells[number] |= dict.fromkeys(across, cell)
     if top and names_groups:
         del cells[top]
-        file.notify(f"skipped row {top}, which names groups of columns")
+        file.note(f"skipped row {top}, which names groups of columns")
 
 
 def _within(numbers: list[int], span: range) -> list[int]:
@@ -73,7 +73,7 @@ def _drop_hidden_rows(file: TextFile, sheet: Sheet) -> None:
     for number in sorted(sheet.hidden_rows & sheet.cells.keys()):
         skipped.add(f"row {number}")
         del sheet.cells[number]
-    file.notify(skipped)
+    file.note(skipped)
 
 
 def _unread_columns(sheet: Sheet, hints: ReadHints) -> set[int]:

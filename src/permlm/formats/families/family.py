@@ -13,6 +13,7 @@ from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
 from permlm.formats.generation_config import IN_MODEL_CONFIG
 from permlm.formats.strict import StrictSettings, refuse
+from permlm.messages import arg
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 from permlm.text.tokenizer import Tokenizer
@@ -190,7 +191,7 @@ def require_plain_head(head: HeadConfig | None, class_prefix: str, *summaries: s
     """Outside XLNet, transformers has only BERT's span head, and few summaries."""
     UnsupportedError.require(
         not (head and head.kind == "span" and head.end_given_start),
-        f"its {class_prefix} has no head whose end depends on the start (train with --span-head bert)",
+        f"its {class_prefix} has no head whose end depends on the start (train with {arg('span_head', 'bert')})",
     )
     if head and head.kind in ("sequence", "choice"):
         only = " or ".join(map(repr, summaries))

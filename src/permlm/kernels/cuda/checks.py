@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from permlm.console import say
+from permlm.messages import note
 
 _TOLERANCE = 0.05  # of a result's length: well above rounding in bf16, and far below a wrong formula
 
@@ -21,5 +21,5 @@ def agrees(what: str, both: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor
     except Exception as error:  # a compiler, a driver or a capture can raise anything
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if cause:
-        say(f"{what} did not pass its check here ({cause}), so the plain path runs in its place")
+        note(f"{what} did not pass its check here ({cause}), so the plain path runs in its place")
     return not cause

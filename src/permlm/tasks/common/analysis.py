@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from permlm.console import input_columns, say
 from permlm.data.sheet import write_sheet
+from permlm.merging import input_columns
+from permlm.messages import say
 from permlm.tasks.common.classes import in_natural_order
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.task import NO_LABEL, Example, Mistake

@@ -4,10 +4,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from permlm.console import Tally, excerpt, say
 from permlm.data.cells import SPREADSHEET_ERROR
 from permlm.data.labels import labels_in, whole
 from permlm.errors import DataError
+from permlm.messages import Tally, arg, either, excerpt, note
 from permlm.model.heads import HeadConfig
 
 MAX_LABELS = 10_000
@@ -25,7 +25,7 @@ def matched(
         if all(_key(names.get(label, "")) in known for label in found if label in names):
             known = known | {number: known[_key(name)] for number, name in names.items() if _key(name) in known}
         else:
-            say(f"{places[0]} and on: the model does not know the labels' names, so they are matched by number")
+            note(f"{places[0]} and on: the model does not know the labels' names, so they are matched by number")
     if head and not head.settings:  # a foreign checkpoint, whose data sets give its labels by number
         known = {str(index): label for index, label in enumerate(head.labels)} | known
     spellings = {label: known.get(_key(label)) for label in {label for labels in rows for label in labels}}
@@ -35,7 +35,7 @@ def matched(
             if head is None and SPREADSHEET_ERROR.fullmatch(label):
                 raise DataError(
                     f"{place}: the label {label} is a spreadsheet's error; mend it, or for classify give "
-                    f"--unlabelled '{label}'"
+                    + either(f"--unlabelled '{label}'", arg("unlabelled", label))
                 )
             if spellings[label] is None:
                 listed = listing(head.labels if head else list(names.values()))

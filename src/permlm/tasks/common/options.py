@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from permlm.console import excerpt, say
 from permlm.data.cells import plain_name, spelled
 from permlm.data.labels import whole
 from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Record, Records, pick
 from permlm.errors import DataError
+from permlm.messages import arg, excerpt, note
 from permlm.settings import ColumnOptions, DataOptions
 from permlm.tasks.common.task import Example
 from permlm.text.checks import check_text
@@ -77,17 +77,18 @@ def read_choices(source: Source, options: DataOptions) -> list[ChoiceExample]:
         for way in ([options.answers] if options.answers else ways)
     }
     fitting = [way for way, indices in readings.items() if None not in indices]
+    place = f"{records[0].place} and on" if records else ""
     if fitting and (others := [way for way in fitting if readings[way] != readings[fitting[0]]]):
-        say(f"{records[0].place} and on: answers are read as with --answers {fitting[0]}; {others[0]} would fit too")
+        note(f"{place}: answers are read as with {arg('answers', fitting[0])}; {others[0]} would fit too")
     elif fitting == ["from-1"] and not options.answers:
-        say(f"{records[0].place} and on: the answers count the options from 1 (--answers names another way)")
+        note(f"{place}: the answers count the options from 1 ({arg('answers')} names another way)")
     usable = fitting[:1] or [way for way in readings if way != "from-1" or options.answers]
     for number, (example, answer) in enumerate(zip(examples, answers, strict=True)):
         index = next((index for way in usable if (index := readings[way][number]) is not None), None)
         DataError.require(
             index is not None,
             f"{example.place}: the answer {excerpt(answer)} is no option's letter, index (from 0) or text; "
-            "--answers says how to read them",
+            f"{arg('answers')} says how to read them",
         )
         examples[number] = replace(example, answer=index)
     return examples

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from permlm.console import say
 from permlm.engine.batching import BATCH_TOKENS
 from permlm.engine.model import Model
 from permlm.formats.families import FAMILIES
+from permlm.messages import arg, note
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead
 from permlm.settings import FinetuneOptions
@@ -75,8 +75,8 @@ class SequenceTask(Task[ExampleT, SequenceItem]):
 
     def announce_cuts(self) -> None:
         if self._n_cut_texts:
-            share = self._n_cut_tokens / self._n_tokens
-            say(f"--truncate cut {self._n_cut_tokens:,} tokens ({share:.1%} of all) from {self._n_cut_texts:,} text(s)")
+            n_cut, share = self._n_cut_tokens, self._n_cut_tokens / self._n_tokens
+            note(f"{arg('truncate')} cut {n_cut:,} tokens ({share:.1%} of all) from {self._n_cut_texts:,} text(s)")
         self._n_cut_texts = self._n_cut_tokens = self._n_tokens = 0
 
     def answers(self, items: Sequence[SequenceItem]) -> tuple[dict[str, Tensor], int]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from permlm.console import Tally, excerpt
 from permlm.data.cells import spelled
 from permlm.data.records import pick, pick_offset
 from permlm.errors import DataError
+from permlm.messages import Tally, excerpt
 from permlm.tasks.common.chunks import Chunk
 
 _BLANK = "\u200b\u200e\u200f\u2060\ufeff"  # besides white space

@@ -9,11 +9,11 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import Any
 
-from permlm.console import excerpt, report
 from permlm.data.cells import spelled, structured
 from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Records, pick, pick_offset
 from permlm.errors import DataError
+from permlm.messages import excerpt, report
 from permlm.settings import ColumnOptions
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.task import Example

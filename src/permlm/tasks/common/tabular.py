@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from permlm.console import Tally, say
 from permlm.data.columns import choose_label, choose_texts, find_column
 from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Records, pick
 from permlm.errors import DataError
+from permlm.messages import Tally, arg, note
 from permlm.model.heads import HeadConfig
 from permlm.settings import ColumnOptions
 from permlm.tasks.common.sequence import SequenceTask
@@ -55,7 +55,8 @@ class ExampleTable:
             found = f"text in column {' and '.join(map(repr, texts))}"
             if labels:
                 found = f"{len(records.sample):,} rows; {found}, label in column {', '.join(map(repr, labels))}"
-            say(f"{records.source}: {found} ({'--text and --label name others' if labels else '--text names another'})")
+            others = f"and {arg('label')} name others" if labels else "names another"
+            note(f"{records.source}: {found} ({arg('text')} {others})")
             for column in texts:
                 DataError.require(
                     any(records.column(column)), f"{records.source}: the column {column!r} has no text in any row"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from permlm.console import report, say
 from permlm.data.cells import find_words, join_words, plain_name, spelled, structured
 from permlm.data.columns import TAG_COLUMNS, choose_texts, named_column
 from permlm.data.labels import label_names
@@ -11,6 +10,7 @@ from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Record, Records, pick
 from permlm.data.sentences import WORD_COLUMNS, words_of
 from permlm.errors import DataError
+from permlm.messages import arg, note, report
 from permlm.model.heads import HeadConfig
 from permlm.settings import ColumnOptions, DataOptions
 from permlm.tasks.common.chunks import Chunk, Scheme, chunks_of, scheme_of, standard_tags, stray_tags
@@ -38,7 +38,7 @@ def untagged(source: Source, options: ColumnOptions) -> Iterator[TagExample]:
     words = _word_column(records, options)
     text = None if words else choose_texts(records, options.text or [], 1)[0]
     if text and len(records.columns) > 1:
-        say(f"{records.source}: text in column {text!r} (--text names another)")
+        note(f"{records.source}: text in column {text!r} ({arg('text')} names another)")
     for record in records:
         if text:
             yield TagExample(texts=(_text(record, text),), place=record.place, fields=record.fields)
@@ -56,7 +56,7 @@ def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -
     records = read_records(source, ReadHints(options, "conll", options.text or [], options.label)).whole()
     if not records.sample:
         return []
-    asked = [named_column(records, options.label, "--label")] if options.label and records.has_columns else []
+    asked = [named_column(records, options.label, "label")] if options.label and records.has_columns else []
     spans = next((x for x in asked or _columns(records, _SPAN_COLUMNS) if _holds_spans(records, x)), None)
     words, tags = _word_column(records, options), next(iter(asked or _columns(records, TAG_COLUMNS)), None)
     if spans and (not words or any(record.get(spans) for record in records)):
@@ -66,7 +66,7 @@ def read_tagged(source: Source, options: DataOptions, head: HeadConfig | None) -
     else:
         raise DataError(
             f"{records.sample[0].place}: expected words with their tags, or a text with its spans, but found only "
-            f"{', '.join(records.columns[:20])}; --text and --label name the columns"
+            f"{', '.join(records.columns[:20])}; {arg('text')} and {arg('label')} name the columns"
         )
     return examples and _with_known_labels(examples, head)
 
@@ -77,7 +77,7 @@ def _columns(records: Records, names: Sequence[str]) -> list[str]:
 
 
 def _word_column(records: Records, options: ColumnOptions) -> str | None:
-    asked = [named_column(records, options.text[0], "--text")] if options.text and records.has_columns else []
+    asked = [named_column(records, options.text[0], "text")] if options.text and records.has_columns else []
     columns = asked or _columns(records, WORD_COLUMNS)
     return next((column for column in columns if words_of(records.sample[0].get(column)) is not None), None)
 
@@ -123,15 +123,17 @@ def _from_words(
     found = {tag for tags in rows for tag in tags}
     names = label_names(records, tag_column, options)
     if found and all(map(str.isdecimal, found)):
+        numbered = f"{records.source}: the tags are numbers"
         if head and found <= set(head.labels):  # it was trained on the numbers
             names = {}
         elif head and not head.settings and not names:  # a foreign checkpoint
-            say(f"{records.source}: the tags are numbers, taken in the model's order (--label-names gives another)")
+            note(f"{numbered}, taken in the model's order ({arg('label_names')} gives another)")
             names = {str(number): label for number, label in enumerate(head.labels)}
         elif not names:
-            say(f"{records.source}: the tags are numbers with no names, so each word is a span; give --label-names")
+            note(f"{numbered} with no names, so each word is a span; give {arg('label_names')}")
     if records.has_columns:
-        say(f"{records.source}: words in column {word_column!r}, tags in {tag_column!r} (or give --text and --label)")
+        hint = f"or give {arg('text')} and {arg('label')}"
+        note(f"{records.source}: words in column {word_column!r}, tags in {tag_column!r} ({hint})")
     usual = standard_tags({names.get(tag, tag) for tag in found})
     spelling = {tag: usual[names.get(tag, tag)] for tag in found}
     strays, scheme = stray_tags(set(spelling.values())), scheme_of(set(spelling.values()))

@@ -13,6 +13,7 @@ from permlm.engine.model import Model
 from permlm.engine.windows import window_of
 from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
+from permlm.messages import arg
 from permlm.model.heads import HeadConfig
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
 from permlm.text.tokenizer import Packed
@@ -111,11 +112,11 @@ class Task(ABC, Generic[ExampleT, ItemT]):
     def metrics(self, examples: Sequence[ExampleT], predictions: Sequence[Prediction]) -> dict[str, float]: ...
 
     def mistakes(self, example: ExampleT, prediction: Prediction) -> list[Mistake]:
-        raise UnsupportedError("this task cannot list its mistakes; leave out --errors")
+        raise UnsupportedError(f"this task cannot list its mistakes; leave out {arg('errors')}")
 
     def outcomes(self, example: ExampleT, prediction: Prediction) -> list[tuple[str, str]]:
         """The true and the predicted class of each decision. Either may be `NO_LABEL`."""
-        raise UnsupportedError("this task has no classes; leave out --by-class")
+        raise UnsupportedError(f"this task has no classes; leave out {arg('by_class')}")
 
     def tune(self, examples: Sequence[ExampleT], predictions: list[Prediction]) -> dict[str, float]:
         """Settings chosen on held-out data. It may revise the predictions to match."""
