@@ -1,4 +1,4 @@
-"""Files and folders that are complete or invisible, and JSON files that carry a format version."""
+"""Writing files and folders atomically, and JSON files that carry a format version."""
 
 import errno
 import hashlib
@@ -52,7 +52,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """Files cannot all move at once, so they are listed first. While the list is there, they count as unfinished."""
+    """Files cannot all move at once, so a list of them is written first. While it exists, they count as unfinished."""
     require_unused(folder)
     _remove_unfinished(folder)
     try:
@@ -75,7 +75,7 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 
 def _unfinished(folder: Path) -> list[Path]:
-    """What a command that is filling `folder`, or was killed at it, has put there. The list of moved files is last."""
+    """The files that an unfinished or killed command has put in `folder`. The list of moved files comes last."""
     listed = (folder / _MOVING).read_bytes().split(b"\0") if os.path.isfile(folder / _MOVING) else []
     return [*(file for file in folder.iterdir() if os.fsencode(file.name) in listed), folder / _DRAFT, folder / _MOVING]
 
@@ -87,7 +87,7 @@ def _remove_unfinished(folder: Path) -> None:
 
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """Keep an output path from other commands. The system frees the lock of one that is killed."""
+    """Lock an output path against other commands. If this command is killed, the system frees the lock."""
     resolved = path.resolve()
     is_folder = os.path.isdir(resolved)
     lock = filelock.FileLock(resolved / _LOCK if is_folder else resolved.with_name(f".{resolved.name}{_LOCK}"))
@@ -211,7 +211,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def fields_of(path: Path, kind: type[PermlmError] = FormatError) -> Iterator[None]:
-    """Blame `path` for a missing or mistyped field met while its content is interpreted."""
+    """Turn a missing or mistyped field, met while a file's content is interpreted, into an error that names `path`."""
     try:
         yield
     except KeyError as error:

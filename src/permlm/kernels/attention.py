@@ -1,4 +1,4 @@
-"""`Attention.attend`, by the fastest kernel that can do the work. Each hands on to the next what it cannot take."""
+"""`Attention.attend`, by the fastest kernel that can do the work. The order is compiled, tiled, fused."""
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def dropout_rate(attention: Attention) -> float:
 
 
 def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:
-    """A query with nothing to see has averaged over hidden keys, its own token among them."""
+    """Zero the result of a query that may see no key: the kernel averaged all keys, its own token included."""
     sees_any_BQ11 = _sees_any(layout)
     if sees_any_BQ11 is None:
         return result_BNQH, None
@@ -60,7 +60,7 @@ def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:
 
 @once_per_layout
 def _is_windowed(layout: AttentionLayout) -> bool:
-    """Whether a local window may hide anything. Only a CPU can tell without waiting that it does not."""
+    """Whether a local window may hide any key. On a GPU it is assumed to, since checking would force a sync."""
     if layout.window is None or not layout.keys.positions.is_cpu or torch.compiler.is_compiling():
         return layout.window is not None
     lowest, highest = torch.cat([layout.queries.positions, layout.keys.positions], 1).aminmax()
@@ -69,7 +69,7 @@ def _is_windowed(layout: AttentionLayout) -> bool:
 
 @once_per_layout
 def _sees_any(layout: AttentionLayout) -> Tensor | None:
-    """None if all queries do, which only a CPU can tell without waiting."""
+    """Whether each query sees any key. None if all do, which is checked on a CPU only: a GPU would have to sync."""
     sees_any_BQ = layout.keys.ranks.amin(1, keepdim=True) <= layout.queries.ranks
     if _is_windowed(layout):
         sees_any_BQ = layout.visible()[:, 0].any(2)

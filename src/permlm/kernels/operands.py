@@ -1,4 +1,4 @@
-"""What the attention kernels start from."""
+"""The inputs of the attention kernels, and the helpers that they share."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -31,17 +31,17 @@ def terms_of(attention: Attention, query_BNQH: Tensor, seen: KeyValues, layout: 
     if seen.distance_key is None:
         return Terms(query_BNQH * scale, seen.key, seen.value)
 
-    def asking(bias_NH: Tensor) -> Tensor:
+    def biased(bias_NH: Tensor) -> Tensor:
         """(q + bias) / √H, in one pass."""
         return torch.add((bias_NH * scale).to(query_BNQH.dtype).unsqueeze(1), query_BNQH, alpha=scale)
 
     biases = attention.biases
-    terms = Terms(asking(biases.content), seen.key, seen.value, asking(biases.position), seen.distance_key)
+    terms = Terms(biased(biases.content), seen.key, seen.value, biased(biases.position), seen.distance_key)
     if layout.queries.segments is None:
         return terms
     # Softmax ignores what all keys share, so only the difference of the two segment keys counts.
     difference_NH1 = (attention.segment_keys[1] - attention.segment_keys[0])[:, :, None]
-    return terms._replace(segment_score=(asking(biases.segment) @ difference_NH1)[..., 0])
+    return terms._replace(segment_score=(biased(biases.segment) @ difference_NH1)[..., 0])
 
 
 def operands_of(attention: Attention, seen: KeyValues) -> list[Tensor]:
@@ -53,20 +53,20 @@ def operands_of(attention: Attention, seen: KeyValues) -> list[Tensor]:
 
 
 def new_heads(like_BNTH: Tensor) -> Tensor:
-    """Laid out as the projections read and write it."""
+    """An empty [B, N, T, H] that is stored as [B, T, N, H], so that the projections can use it without a copy."""
     rows, heads, n_tokens, width = like_BNTH.shape
     return like_BNTH.new_empty(rows, n_tokens, heads, width).transpose(1, 2)
 
 
 def other_segment(queries: TokenIndex, keys: TokenIndex) -> Tensor | None:
-    """[B, 1, Q, K]."""
+    """[B, 1, Q, K]: whether a key lies in another segment than its query."""
     if queries.segments is None or keys.segments is None:
         return None
     return queries.segments[:, None, :, None] != keys.segments[:, None, None, :]
 
 
 def once_per_layout(derive: Callable[..., T]) -> Callable[..., T]:
-    """The first layer that needs it works it out, and it is dropped with the layout."""
+    """Cache a function's result for as long as its layout lives, so that all layers share it."""
     derived: WeakKeyDictionary[AttentionLayout, T] = WeakKeyDictionary()
 
     @wraps(derive)

@@ -1,4 +1,4 @@
-"""Replacing one method of one module, and telling whether a module may be passed by."""
+"""Replacing one method of one module, and telling whether a kernel may skip calling a module."""
 
 import weakref
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Override:
 
     @property
     def __code__(self) -> CodeType:
-        """torch.export reads this of a `forward`."""
+        """torch.export reads this attribute of a module's `forward`."""
         return self.kernel.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
-"""The precision in which a model answers questions, or in which its frozen weights serve training.
+"""The precision of inference, and of the frozen weights in int8 training.
 
-Its weights stay float32, and each is rounded once, into a copy.
+The model's weights stay float32. Each is rounded once, into a cached copy.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _COPIES = WeakIdKeyDictionary()
 
 
 def in_use() -> torch.dtype | None:
-    """None where a caller runs the network itself."""
+    """None if no precision is set, as when a user calls `lm.network` directly."""
     return None if torch.compiler.is_compiling() else _IN_USE.get()
 
 
@@ -30,7 +30,7 @@ def answering_in(dtype: torch.dtype | None) -> Iterator[None]:
 
 
 def rounded_once(weight: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
-    """PyTorch does not count a change through `.data` or by a fused optimiser; see `forget_copies`."""
+    """Cached until the weight's version changes. `.data` and fused optimisers leave it as is; see `forget_copies`."""
     state, copies = (weight.data_ptr(), 0 if weight.is_inference() else weight._version), _COPIES.setdefault(weight, {})
     if rounding not in copies or copies[rounding][0] != state:
         copies[rounding] = state, rounding(weight.detach())
@@ -38,5 +38,5 @@ def rounded_once(weight: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor
 
 
 def forget_copies(weight: Tensor) -> None:
-    """For a weight that is about to be trained."""
+    """Drop the rounded copies of a weight that is about to be trained."""
     _COPIES.pop(weight, None)

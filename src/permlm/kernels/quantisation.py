@@ -4,7 +4,7 @@ One scale for a whole tensor would let a later token change how an earlier one i
 ties a result to its batch.
 
 Pretrained models have a few huge inputs, which would magnify the rounding of the weights that they meet. As in
-LLM.int8() (Dettmers et al. 2022), those are multiplied in float32. Here each token finds its own.
+LLM.int8() (Dettmers et al. 2022), those are multiplied in float32. Here they are found in each token separately.
 """
 
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch import Tensor
 from permlm.kernels.precision import rounded_once
 
 BLOCK = 64
-OUTLIER_RATIO = 64  # to the mean size of its token's inputs
+OUTLIER_RATIO = 64  # an outlier is this many times the mean absolute value of its token's inputs
 INPUT_LEVELS = 127
 WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which a full byte of weight would overflow
 

@@ -17,7 +17,7 @@ from permlm.model.network import Layer, Network
 
 @contextmanager
 def wrapped_layers(network: Network, dtype: torch.dtype, *, compile: bool, recompute: bool) -> Iterator[None]:
-    """For a network that has its kernels."""
+    """The network must have had `apply_kernels`, and gets those kernels back at the end."""
     layers = list(network.layers) if compile or recompute else []
     attend = checked_attention(network, dtype) if compile else None
     try:
@@ -31,7 +31,7 @@ def wrapped_layers(network: Network, dtype: torch.dtype, *, compile: bool, recom
 
 
 def _compiled(layer: Layer, attend: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler fuses the plain code itself. Given each layer's own overrides, it would compile each layer anew."""
+    """Our kernels are removed: the compiler fuses the plain code, and overrides would make it recompile each layer."""
     remove_kernels(layer)
     vars(layer.attention)["attend"] = MethodType(attend, layer.attention)
     return torch.compile(layer.forward)

@@ -31,7 +31,7 @@ class AdaptedLinear(nn.Linear):
 
 
 def add_adapters(network: Network, rank: int) -> None:
-    """To every linear layer in the stack."""
+    """Put an adapter on every linear layer of the stack."""
     for owner in list(network.layers.modules()):
         for name, child in owner.named_children():
             if type(child) is nn.Linear:

@@ -158,5 +158,5 @@ def rotate(x_BNTH: Tensor, rotation: Tensor | None) -> Tensor:
 
 
 def gate_scores(gate_N: Tensor, layout: AttentionLayout) -> Tensor:
-    """[B, N, Q, K]: each head's gate at the keys on a query's right, which a decoder has never seen."""
+    """[B, N, Q, K]: a learned score for the keys on a query's right, which a decoder never saw in its pretraining."""
     return gate_N[:, None, None] * (distances(layout.queries, layout.keys) < 0)[:, None]

@@ -93,7 +93,7 @@ class Batch:
         return positions_BT if self.backwards is None else positions_BT.where(~self.backwards[:, None], -positions_BT)
 
     def index(self) -> TokenIndex:
-        """Where the tokens of a standardised batch stand."""
+        """The ranks, positions and segments of a standardised batch. Padding gets the rank `HIDDEN`."""
         ranks_BT = torch.zeros_like(self.tokens) if self.ranks is None else self.ranks
         if self.real is not None:
             ranks_BT = ranks_BT.masked_fill(~self.real, HIDDEN)
@@ -107,7 +107,7 @@ def _integers(tensor: Tensor, name: str) -> Tensor:
 
 
 def _ranks(tensor: Tensor, name: str) -> Tensor:
-    """A fraction becomes the count of lower ones in its row, which keeps both order and ties."""
+    """A fractional rank becomes the number of lower ranks in its row, which keeps both the order and the ties."""
     if not tensor.is_floating_point():
         return tensor.long()
     SettingsError.require(not tensor.isnan().any(), f"Batch.{name} holds NaN, which has no place in an order")
@@ -152,7 +152,7 @@ def pad(rows: _Rows) -> Tensor:
 
 
 def pad_targets(rows: _Rows) -> Tensor:
-    """Spare slots repeat their row's targets. A 0 there would have a masked model mask the row's first token."""
+    """Pad by repeating each row's targets. Padding with 0 would make a masked model mask the row's first token."""
     most = max(1, *map(len, rows))
     return pad([row if len(row) == most else np.resize(row, most) for row in rows])
 

@@ -52,7 +52,7 @@ class LayerCache(KeyValues):
         """All keys and values, with room at their end for `n_new` more."""
         if (stop := self.length + n_new) > self.capacity:
             raise IndexError(f"the cache holds {self.capacity} tokens, and was given {stop}")
-        if self.key is None:  # the first keys say which precision the buffers need
+        if self.key is None:  # allocated only now, because the first keys determine the dtype
             self.key, self.value = (like.new_empty(rows, heads, self.capacity, width) for _ in range(2))
         self.length = stop
         return KeyValues(self.distance_key, self.key.narrow(2, 0, stop), self.value.narrow(2, 0, stop))
@@ -67,7 +67,7 @@ class Past:
     layers: Sequence[KeyValues]
     index: TokenIndex | None  # None if no token precedes
     max_distance: int  # distance keys run from this down to its negative
-    tokens: Tensor | None = None  # [B, K]: those that were fed
+    tokens: Tensor | None = None  # [B, K]: the ids of the cached tokens, while decoding
 
     def keys_with(self, content: TokenIndex) -> TokenIndex:
         return content if self.index is None else self.index.then(content)

@@ -26,17 +26,17 @@ class NetworkConfig:
     lm_head: bool = True
     family: str = "xlnet"  # says how the weights are named elsewhere; the mathematics never reads it
 
-    # Positions are distances in attention, rows of a table that are added to the tokens, or turns of q and k.
+    # Positions are distances in attention, rows of a table that are added to the tokens, or rotations of q and k.
     positions: Literal["relative", "absolute", "rotary"] = "relative"
     clamp_len: int | None = None  # relative: longer distances count as this one
     tied_biases: bool = False  # relative: all layers share one u, v and s
-    max_positions: int = 512  # any other: the most tokens that it can read
+    max_positions: int = 512  # absolute and rotary: the most tokens that the network can read
     rotary_base: float = 10_000.0
 
     # In these layers, from 0, a query sees no key that is more than `local_window` positions away.
     local_layers: tuple[int, ...] = ()
     local_window: int | None = None
-    local_rotary_base: float | None = None  # if it differs there
+    local_rotary_base: float | None = None  # if those layers have their own
 
     # Attention asks whether two tokens share a segment, or each segment's embedding is added to its tokens.
     segments: Literal["relative", "absolute"] = "relative"
@@ -58,7 +58,7 @@ class NetworkConfig:
     n_key_heads: int | None = None  # if several query heads share each key and value head
     attention_bias: bool = False  # in the query, key and value projections
     attention_output_bias: bool = False
-    query_key_norm: bool = False  # of each head
+    query_key_norm: bool = False  # each head's q and k are normalised
     gated: bool = False  # the feed-forward block multiplies its activations by a second projection
     ff_bias: bool = True
     activation_dropout: bool = True  # inside the feed-forward block
@@ -112,7 +112,7 @@ class NetworkConfig:
 
     @property
     def supports_memory(self) -> bool:
-        """Memory and reversed rows need states that do not say where in the text they were made."""
+        """Memory and reversed rows need states that do not depend on absolute positions."""
         return self.relative
 
     @property

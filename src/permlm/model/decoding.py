@@ -54,7 +54,7 @@ class CachedDecoder(Decoder):
     def __init__(self, network: Network, rows: list[DecodeState], memory: Memory | None, with_query: bool) -> None:
         super().__init__(network, rows)
         self.with_query, known = with_query, [row.tokens for row in rows]
-        # One more slot of padding, so that even a row with no context has a key to look past.
+        # One more column of padding, so that attention has a key even if no row has any context.
         columns = known, [row.ranks for row in rows], [row.positions for row in rows]
         tokens_BT, ranks_BT, positions_BT = (F.pad(pad(column), (0, 1)) for column in columns)
         batch = Batch(tokens_BT, ranks_BT, positions=positions_BT, real=F.pad(padding_mask(known), (0, 1)))

@@ -22,8 +22,8 @@ class HeadConfig:
     summary: Literal["last", "first", "mean", "attention"] = "last"
     summary_activation: Literal["tanh", "relu"] = "tanh"  # DistilBERT's is ReLU
     pooler: bool = True  # a layer with that activation lies between the summary and the output
-    transform: bool = False  # the states first go through a layer like that before the vocabulary, as in ModernBERT
-    output_bias: bool = True  # of a text's scores
+    transform: bool = False  # the states first go through a linear layer, activation and norm, as in ModernBERT
+    output_bias: bool = True  # in the last layer of a sequence or choice head
     end_given_start: bool = True  # XLNet's span head; False for BERT's
     offset: float = 0.0  # a regression head works in standard deviations from the training labels' mean
     scale: float = 1.0
@@ -142,7 +142,7 @@ class SpanHead(TaskHead):
         return self.end_hidden(torch.cat(torch.broadcast_tensors(states_BTD[:, None], start_BSD[:, :, None]), -1))
 
     def no_answer_logit(self, states_BTD: Tensor, start_log_probs_BT: Tensor, cls_B: Tensor) -> Tensor:
-        """From the expected start and <cls>, never the true start, so that training and prediction agree."""
+        """From <cls> and the states averaged by start probability. The true start is not known when predicting."""
         start_BD = (start_log_probs_BT.exp()[..., None] * states_BTD).sum(1)
         cls_BD = states_BTD.gather(1, cls_B[:, None, None].expand(-1, -1, states_BTD.shape[2]))[:, 0]
         hidden_BD = self.no_answer_hidden(torch.cat([start_BD, cls_BD], -1)).tanh()

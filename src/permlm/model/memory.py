@@ -65,13 +65,13 @@ class Memory:
         return type(self)(self.states, self.real & ~rows_B.bool()[:, None])
 
     def index(self, batch: Batch) -> TokenIndex:
-        # Below every rank, so that all see it. An empty slot is above even padding.
+        # Memory ranks lowest, so every token sees it. An empty slot ranks above even padding, so no token does.
         ranks_BM = torch.where(self.real, -HIDDEN, HIDDEN + 1)
         positions_BM = torch.arange(-len(self), 0, device=self.real.device).expand_as(self.real)
         return TokenIndex(ranks_BM, batch.directed(positions_BM))
 
     def advance(self, inputs: Sequence[Tensor], batch: Batch) -> Self:
-        """Take in the kept tokens of each layer's input, in text order, however they were padded or shuffled."""
+        """The next memory: this one, and then each layer's inputs at the batch's real tokens, in text order."""
         positions_BT = batch.text_positions()
         kept_BT = batch.index().ranks < HIDDEN
         if batch.reuse_len is not None:

@@ -209,9 +209,9 @@ class Embeddings(nn.Module):
 
 
 def left_neighbours(query: TokenIndex, keys: TokenIndex, tokens_BK: Tensor) -> tuple[TokenIndex, Tensor, Tensor]:
-    """For a decoder: each query moved one position left, whether it may see a token there, and that token.
+    """For a converted decoder: each query moved one position left, whether it may see a token there, and that token.
 
-    Starting as that token, it repeats the decoder's own state there, so from left to right the two are equal.
+    A query that starts as that token computes the decoder's own state there, so left-to-right results are unchanged.
     """
     query = replace(query, positions=query.positions - 1)
     is_left_BPK = visible(query, keys, window=0)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-HIDDEN = 2**40  # above every real rank: padding
+HIDDEN = 2**40  # the rank of padding: above every real rank, so that no real token sees it
 
 
 def ranks_of(length: int, order: Sequence[int] | np.ndarray, split: int = 0) -> np.ndarray:
@@ -25,7 +25,7 @@ def ranks_of(length: int, order: Sequence[int] | np.ndarray, split: int = 0) -> 
 
 @dataclass(frozen=True)
 class TokenIndex:
-    """Where tokens stand: in the order, in the text, and among the segments. Each tensor is [rows, tokens]."""
+    """Each token's rank in the order, position in the text, and segment. Each tensor is [rows, tokens]."""
 
     ranks: Tensor
     positions: Tensor
@@ -46,7 +46,7 @@ class TokenIndex:
         return type(self)(ranks, torch.cat([self.positions, later.positions], 1), segments)
 
     def strictly_earlier(self) -> Self:
-        """The query stream's view. A target that saw its own rank would copy the answer."""
+        """For the query stream: one rank lower, because a target that saw its own token would copy the answer."""
         return type(self)(self.ranks - 1, self.positions, self.segments)
 
 

@@ -16,13 +16,13 @@ _KEPT: WeakKeyDictionary[Network, dict[int, tuple[Tensor, list[Tensor]]]] = Weak
 def distance_keys(self: Network, max_distance: int) -> list[Tensor]:
     if not _can_keep(self) or max_distance >= _LONGEST_KEPT:
         return Network.distance_keys(self, max_distance)
-    # Weights can be changed in ways that PyTorch does not count, so their row sums vouch for what is kept.
+    # The cache is valid while the weights' row sums are unchanged. PyTorch's version counter misses some changes.
     sums = torch.cat([layer.attention.distance.weight.sum(1) for layer in self.layers])
-    # Always cut from the same longer keys, so that not even a last bit depends on the calls before.
+    # The keys are sliced from those of the next power of two, so that results never depend on earlier calls.
     longer, kept = 1 << max_distance.bit_length(), _KEPT.setdefault(self, {})
     kept_sums, keys = kept.get(longer, (None, []))
     if kept_sums is None or kept_sums.dtype != sums.dtype or not torch.equal(kept_sums, sums):
-        with answering_in(None):  # they serve every precision
+        with answering_in(None):  # in float32, since all precisions share this cache
             keys = Network.distance_keys(self, longer)
         kept[longer] = sums, keys
     return [key_NRH[:, longer - max_distance : longer + max_distance + 1] for key_NRH in keys]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def draw_seed() -> int:
-    """For another generator, so that `torch.manual_seed` governs that one too."""
+    """A seed from PyTorch's generator, so that `torch.manual_seed` also controls NumPy's and the C kernels' masks."""
     return int(torch.randint(2**62, ()))
 
 

@@ -50,7 +50,7 @@ class _FrozenInt8(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight  # the very object, by which its rounded copies are found
+        ctx.weight = weight  # not through `save_for_backward`: the rounded copies are looked up by its identity
         return linear(x, weight, bias)
 
     @staticmethod
@@ -120,7 +120,7 @@ def add_and_norm(self: Layer, x_BQD: Tensor, update_BQD: Tensor, norm: Any) -> T
 
 
 def given_start(self: SpanHead, states_BTD: Tensor, start_BSD: Tensor) -> Tensor:
-    """The matrix reads [state, start's state]. Its two halves apart spare one product for each start."""
+    """The matrix reads [state, start's state]. Split in two, its first half is applied once for all starts."""
     if not is_untouched(self.end_hidden, nn.Linear):
         return SpanHead.given_start(self, states_BTD, start_BSD)
     own_DD, start_DD = self.end_hidden.weight.chunk(2, dim=1)

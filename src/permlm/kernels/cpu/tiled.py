@@ -65,7 +65,7 @@ def _relative_scores(terms: Terms, tile: Tile) -> Tensor | None:
 
 
 def _attend_once(terms: Terms, tile: Tile) -> Tensor:
-    """With no dropout and no backward pass, PyTorch's own kernel can do the rest."""
+    """With no dropout and no backward pass, PyTorch's own attention can run, with the relative scores as its bias."""
     operands = _at_queries(terms.content_query, tile), _at_keys(terms.key, tile), _at_keys(terms.value, tile)
     return F.scaled_dot_product_attention(*operands, _relative_scores(terms, tile), scale=1.0)
 

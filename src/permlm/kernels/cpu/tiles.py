@@ -40,7 +40,7 @@ def _blocks(layout: AttentionLayout, n_heads: int) -> Iterator[tuple[slice, slic
     if n_rows * n_heads * n_queries * n_keys <= TILE_SCORES // 16:  # too small to be worth a second tile
         yield slice(0, n_rows), slice(0, n_queries)
         return
-    # The streams get tiles of their own, because only the content stream has its tokens in a regular row.
+    # No tile mixes the two streams, because only the content stream's positions are consecutive.
     for first, last in pairwise([0, layout.n_content, n_queries]):
         for start in range(first, last, TILE_QUERIES):
             stop = min(start + TILE_QUERIES, last)
@@ -71,13 +71,13 @@ def _tile(layout: AttentionLayout, rows: slice, own: slice, is_relative: bool) -
 
 
 def _band(queries: TokenIndex, keys: TokenIndex, max_distance: int) -> tuple[slice | Tensor, Tensor | None]:
-    # With tokens in place, the distance changes by one from each query and each key to the next. Then the left
-    # edge from the bottom up and the top edge list every distance once, and each diagonal repeats one of them.
+    # With consecutive positions, each diagonal of the matrix of distances is constant. Then its first column, from
+    # the bottom up, and its first row list every distance once.
     distance_B1QK = distances(queries, keys)[:, None]
     first_QK = distance_B1QK[0, 0]
     if (first_QK[1:, 1:] == first_QK[:-1, :-1]).all() and (distance_B1QK == first_QK).all():
         band_R = sinusoid_index(torch.cat([first_QK[1:, 0].flip(0), first_QK[0]]), max_distance)
-        # One more, where there is one: the product is faster at Q + K columns than at the odd Q + K - 1.
+        # The slice takes one row more, if there is one: the product is faster at Q + K columns than at Q + K - 1.
         return slice(int(band_R[0]), int(band_R[-1]) + 2) if (band_R.diff() == 1).all() else band_R, None
     index_B1QK = sinusoid_index(distance_B1QK, max_distance)
     lowest, highest = map(int, index_B1QK.aminmax())

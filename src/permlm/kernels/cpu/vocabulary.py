@@ -44,7 +44,7 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk_PD, labels_P1 = states_PD[start : start + size], labels_P[start : start + size, None]
             logits_PV = torch.addmm(bias_V, chunk_PD, weight_VD.T)
             error_PV = logits_PV.softmax(1)
-            # log Σ exp, read off the likeliest token: the label's own probability may have rounded to zero.
+            # log Σ exp = logit − log p for any token. The likeliest is used, as the label's p may have rounded to 0.
             log_total_P = logits_PV.amax(1) - error_PV.amax(1).log()
             loss += (log_total_P - logits_PV.gather(1, labels_P1)[:, 0]).sum()
             error_PV.scatter_add_(1, labels_P1, error_PV.new_full(labels_P1.shape, -1))

@@ -41,7 +41,7 @@ def _in_triton() -> Callable[..., Result]:
 
 
 def _both_ways(attention: Any, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
-    """Results and gradients on random operands."""
+    """The Triton attention's result and gradients on random operands, and the plain attention's."""
     attention, config, device = copy.deepcopy(attention).eval(), attention.config, attention.segment_keys.device
     ranks_BT, segments_BT = torch.randint(9, (2, 2, _CHECKED_TOKENS), device=device)
     positions_BT = torch.arange(_CHECKED_TOKENS, device=device) * torch.tensor([[1], [-1]], device=device)

@@ -1,4 +1,4 @@
-"""A path that no GPU has confirmed is compared with the plain one at first use, and steps aside if it differs."""
+"""A fast GPU path is compared with the plain one at its first use. If they differ, the plain one runs."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from permlm.messages import note
 
-_TOLERANCE = 0.05  # of a result's length: well above rounding in bf16, and far below a wrong formula
+_TOLERANCE = 0.05  # as a share of a result's norm: well above rounding in bf16, and far below a wrong formula
 
 
 def agrees(what: str, both: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]) -> bool:

@@ -14,7 +14,7 @@ from permlm.model.cache import KeyValues, Past
 from permlm.model.decoding import CachedDecoder, Decoder
 from permlm.model.ranks import HIDDEN, TokenIndex
 
-FEWEST_STEPS = 12  # recording and checking cost about four
+FEWEST_STEPS = 12  # for a graph to pay off: recording and checking it cost about four steps
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Slots(KeyValues):
 
 @dataclass(frozen=True)
 class _FixedPast(Past):
-    """Only networks with no memory read `tokens`, so it may have a place for each key."""
+    """Writes each step into fixed buffers. `tokens` has a slot for every key; networks with memory never read it."""
 
     def keys_with(self, content: TokenIndex) -> TokenIndex:
         assert self.index is not None
@@ -48,7 +48,7 @@ class _FixedPast(Past):
 
 
 class ReplayedDecoder(Decoder):
-    """It takes over from a decoder that has read its rows."""
+    """Takes over from a `CachedDecoder` that has read the known tokens, and runs each step as a CUDA graph."""
 
     def __init__(self, start: CachedDecoder) -> None:
         self.network, self.step, self.targets_BP, self.states_BD = start.network, 0, start.targets_BP, start.states_BD

@@ -12,7 +12,7 @@ from permlm.model.ranks import distances
 
 
 def attend_fused(terms: Terms, layout: AttentionLayout, rate: float, right_gate_N: Tensor | None) -> Tensor:
-    """It reads no value, so a GPU is never waited for."""
+    """No branch depends on a tensor's values, so the CPU never waits for the GPU."""
     bias_BNQK, n_heads = _blocked(layout, terms.value.dtype), terms.content_query.shape[1]
     if terms.position_query is not None and terms.distance_key is not None:
         position_BNQR = torch.einsum("bnqh,nrh->bnqr", terms.position_query, terms.distance_key)

@@ -37,7 +37,7 @@ def record(step: Step, inputs: Sequence[Tensor]) -> Graph:
 
 
 class Replayed:
-    """A step from tensors to tensors, which reads no value and may be run again. A call overwrites the last results."""
+    """Runs `step` as a graph. It must be repeatable and never branch on values. A call overwrites the last results."""
 
     def __init__(self, what: str, step: Step) -> None:
         self.what, self.step, self.is_sound = what, step, True

@@ -43,13 +43,13 @@ def _index(start, tokens, n_tokens, spare_rank):
 
 @triton.jit
 def _product(left, right):
-    """float32 is not cut to TensorFloat-32; the halves are not affected."""
+    """In full float32, not TensorFloat-32. The setting does not affect bf16 and fp16."""
     return tl.dot(left, right, input_precision="ieee")
 
 
 @triton.jit
 def _scores(query, key, by_distance, by_segment, query_index, key_index, i, j, Q, K, max_distance):
-    """One tile's scores, with minus infinity at hidden keys; each one's row of R; and who lies in another segment."""
+    """One tile's scores, with minus infinity at hidden keys; each one's row of R; and which are in another segment."""
     query_ranks, query_positions, query_segments = _index(query_index, i, Q, -_UNSEEN)
     key_ranks, key_positions, key_segments = _index(key_index, j, K, _UNSEEN)
     visible = key_ranks[None, :] <= query_ranks[:, None]
@@ -102,7 +102,7 @@ def forward(
 
 @triton.jit
 def _through_softmax(scores, grad, value, log_totals, shares, seed, head, i, j, Q, K, rate, DROPS: tl.constexpr):
-    """The weights after dropout, and the scores' gradient. A query's share is its result times that one's gradient."""
+    """The weights after dropout, and the scores' gradient. `shares` has each query's Σ(result ⊙ its gradient)."""
     weights = tl.exp(scores - tl.load(log_totals + head * Q + i, i < Q, 0.0)[:, None])
     kept = weights
     if DROPS:

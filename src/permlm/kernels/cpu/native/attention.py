@@ -1,4 +1,4 @@
-"""Attention from the projected queries on, with dropout and gradients. It keeps nothing but its operands."""
+"""Attention from the projected queries on, with dropout and gradients. The backward pass recomputes the weights."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

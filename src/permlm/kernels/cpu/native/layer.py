@@ -1,4 +1,4 @@
-"""A whole layer in one call, while a model answers questions."""
+"""A whole layer in one call of C, for inference."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from permlm.model.ranks import HIDDEN
 _PARTS = {Layer, Attention, QueryBiases, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout}
 _PARTS |= {nn.ReLU, nn.GELU, nn.SiLU}
 _NO_WEIGHTS = Struct([None] * 3, [0] * 3)
-_OF_CACHE = WeakIdKeyDictionary()  # the steps of one decoding describe each layer once
+_OF_CACHE = WeakIdKeyDictionary()  # a layer's `_Described` for each key/value cache, reused at each decoding step
 
 
 class _Described(NamedTuple):
@@ -44,7 +44,7 @@ def whole_layer(
         cache = LayerCache(past, layout.keys.ranks.shape[1])
     packing, has_padding = _packing(layout, n_new)
     seen = cache.grow(x_BQD, rows, config.n_key_heads or config.n_heads, n_new, config.head_width)
-    if has_padding:  # its weight will be 0, but 0 times NaN is not
+    if has_padding:  # padding gets an attention weight of 0, but 0 times an uninitialised NaN is NaN
         seen.key[:, :, -n_new:], seen.value[:, :, -n_new:] = 0, 0
     out_BQD = (x_BQD.new_zeros if has_padding else x_BQD.new_empty)(x_BQD.shape)
     states = [exactly(x_BQD, rows, n_queries, config.width), exactly(content_BTD, rows, n_new, config.width), out_BQD]

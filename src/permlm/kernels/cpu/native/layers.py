@@ -27,15 +27,15 @@ def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
 
 
 def _half_pairs(weight: Tensor) -> Tensor:
-    """The lines of halves.c."""
+    """The weights in bfloat16, laid out as halves.c reads them."""
     halves = F.pad(weight.bfloat16(), (0, weight.shape[1] % 2, 0, -len(weight) % _TILE))
     return halves.contiguous().view(torch.int32).unflatten(0, (-1, _LANES)).mT.contiguous()
 
 
 def _integer_blocks(weight: Tensor) -> Tensor:
-    """The `WeightBlock`s of quantised.c."""
+    """The weights in int8, as the `WeightBlock`s of quantised.c."""
     parts = []
-    for rows in weight.split(1024):  # which stay in the cache
+    for rows in weight.split(1024):  # few enough to stay in the processor's cache
         levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _TILE)), WEIGHT_LEVELS)
         shifted = (levels + WEIGHT_LEVELS + 1).to(torch.uint8).view(-1, _LANES, levels.shape[1], BLOCK)
         quads = shifted.view(torch.int32).permute(0, 2, 3, 1)

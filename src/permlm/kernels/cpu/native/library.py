@@ -19,7 +19,7 @@ def load() -> ctypes.CDLL | None:
     narrow = _open("_kernels") if wish != "0" and capability in ("AVX2", "AVX512") else None
     if narrow is None or capability == "AVX2" or wish == "avx2":
         return narrow
-    # The first processors with AVX-512 lack part of it. There PyTorch has the wider vectors, and ours run only by wish.
+    # Early AVX-512 processors lack VNNI. There PyTorch may beat our AVX2 build, which runs only with PERMLM_NATIVE=1.
     return (_open("_kernels_avx512") if narrow.has_avx512() else None) or (narrow if wish == "1" else None)
 
 
@@ -35,7 +35,7 @@ LIBRARY = load()
 
 
 def can_take(*tensors: Tensor | None, with_gradients: bool = False) -> bool:
-    """Only plain float32 on a CPU. Whatever records or transforms PyTorch's operations would miss ours."""
+    """Only plain float32 on a CPU, and not under tracing, compiling or autocast, which cannot see into a C call."""
     if LIBRARY is None or (torch.is_grad_enabled() and not with_gradients) or torch.compiler.is_compiling():
         return False
     if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode():
