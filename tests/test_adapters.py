@@ -1,6 +1,7 @@
 """Training, storing and reopening low-rank adapters."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -127,3 +128,18 @@ def test_a_ready_model_is_small_and_says_what_to_fetch_without_a_network(tmp_pat
 def test_a_ready_model_fills_and_scores(name, gap, filling, right, wrong):
     lm = from_hub(name)
     assert lm.fill(gap)[0].fills == [filling] and lm.score(right).log_prob > lm.score(wrong).log_prob
+
+
+@pytest.mark.parametrize("name", ["english", "chinese"])
+def test_the_recipe_packs_the_model_that_it_trained(tmp_path, monkeypatch, corpus, base, name):
+    recipe = runpy.run_path(str(Path(__file__).parent.parent / "recipes/ready_model.py"))
+    recipe["MODELS"][name] |= {"init": base, "seq_len": 24}
+    if "teacher" in recipe["MODELS"][name]:
+        language_model(teacher := tmp_path / "teacher", "gpt2")
+        recipe["MODELS"][name]["teacher"] = teacher
+    monkeypatch.setitem(recipe["main"].__globals__, "PACKAGE", tmp_path / "ready")
+    monkeypatch.setattr("sys.argv", ["", name, str(corpus), "--steps", "2", "--out", str(tmp_path / "run")])
+    recipe["main"]()
+    packed, trained, untrained = (permlm.load(path) for path in (tmp_path / "ready" / name, tmp_path / "run", base))
+    close(packed.embed(TEXT), trained.embed(TEXT), 1e-3)
+    assert abs(packed.embed(TEXT) - untrained.embed(TEXT)).max() > 1e-3
