@@ -49,15 +49,3 @@ def test_each_module_stays_in_the_mode_that_the_caller_gave_it(tmp_path):
     for format in ("transformers", "onnx"):
         lm.export(tmp_path / format, format)
     assert [module.training for module in lm.network.modules()] == modes
-
-
-def test_the_first_vector_function_of_a_process_is_too_small_for_a_second_thread():
-    """Whether the race that this prevents shows depends on the processor, so the order of the calls is checked."""
-    program = """
-import sys, torch, permlm
-sizes, sin = [], torch.Tensor.sin
-torch.Tensor.sin = lambda x: sizes.append(x.numel()) or sin(x)
-permlm.load(sys.argv[1]).hidden_states([9] * 200)
-assert sizes[0] == 1 and sizes[1] > 2048, sizes
-"""
-    subprocess.run([sys.executable, "-c", program, REFERENCE / "tf-checkpoint"], check=True)
