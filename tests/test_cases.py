@@ -5,7 +5,8 @@ import re
 import tracemalloc
 from pathlib import Path
 
-import numpy as np
+import numpy as npimport sys
+
 import pytest
 from helpers import close, from_hub, json_rows
 from seqeval.metrics import f1_score
@@ -269,6 +270,12 @@ def test_bare_tags_are_scored_as_seqeval_scores_them(run):
     ]
     task = task_with(permlm.load(run)._model, "tag", examples)
     close(task.metrics(examples, predictions)["f1"], f1_score(truth, guesses))
+
+
+def test_chinese_questions_ask_for_their_extra_before_any_training(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nltk.tokenize", None)
+    with pytest.raises(permlm.UnsupportedError, match="'cmrc' extra"):
+        read(CASES / "cmrc-original.json", "qa")
 
 
 def test_cmrcs_own_layout_is_read():

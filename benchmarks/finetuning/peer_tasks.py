@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from seqeval.metrics import f1_score
 
-from permlm.tasks.common.squad import is_chinese, score_answer
+from permlm.tasks.common.squad import are_chinese, score_answer
 
 
 class Classify:
@@ -140,7 +140,7 @@ class Qa(Choice):
         return [text for _, text in best]
 
     def score(self, rows, guesses):
-        chinese, pairs = is_chinese(rows[0]["context"]), zip(rows, guesses, strict=True)
+        chinese, pairs = are_chinese([row["context"] for row in rows]), zip(rows, guesses, strict=True)
         return np.mean([score_answer(guess, row["answers"]["text"], chinese)[1] for row, guess in pairs])
 
     def trivial(self, rows):

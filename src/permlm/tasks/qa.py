@@ -17,7 +17,7 @@ from permlm.engine.model import Model
 from permlm.messages import report
 from permlm.model.heads import BLOCKED, HeadConfig, SpanHead
 from permlm.settings import ColumnOptions, DataOptions, FinetuneOptions
-from permlm.tasks.common.squad import QaExample, is_chinese, question_records, read_squad, score_answer, texts_of
+from permlm.tasks.common.squad import QaExample, are_chinese, question_records, read_squad, score_answer, texts_of
 from permlm.tasks.common.task import Item, Mistake, Prediction, Task
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
@@ -174,7 +174,7 @@ class Qa(Task[QaExample, QaItem]):
 
     def _scores(self, examples: Sequence[QaExample], guesses: Sequence[str]) -> np.ndarray:
         """Exact match and F1 of each guess, under the rules of the language of most passages."""
-        chinese = 2 * sum(is_chinese(example.texts[0]) for example in examples) > len(examples)
+        chinese = are_chinese([example.texts[0] for example in examples])
         return np.array([score_answer(guess, x.answers, chinese) for x, guess in zip(examples, guesses, strict=True)])
 
     def tune(self, examples: Sequence[QaExample], predictions: list[Prediction]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import Any
 from permlm.data.cells import spelled, structured
 from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Records, pick, pick_offset
-from permlm.errors import DataError
+from permlm.errors import DataError, import_extra
 from permlm.messages import excerpt, report
 from permlm.settings import ColumnOptions
 from permlm.tasks.common.metrics import f1
@@ -70,6 +70,8 @@ def read_squad(source: Source, options: ColumnOptions) -> list[QaExample]:
         )
     report("Repaired the wrong answer_start of", "answer", moved)
     report("Not in their passage, so used for scoring only:", "answer", absent)
+    if are_chinese([example.texts[0] for example in examples]):
+        import_extra("nltk.tokenize", "cmrc")  # so that its absence shows now, and not after some training
     return examples
 
 
@@ -87,8 +89,9 @@ def _answers(record: Any, place: str) -> list[dict[str, Any]]:
     return [{"text": listed, "answer_start": record.get("answer_start")}] if spelled(listed) else []
 
 
-def is_chinese(passage: str) -> bool:
-    return 4 * len(re.findall(f"[{_HAN}]", passage)) > len(passage)
+def are_chinese(passages: Sequence[str]) -> bool:
+    """Whether most of them are."""
+    return 2 * sum(4 * len(re.findall(f"[{_HAN}]", text)) > len(text) for text in passages) > len(passages)
 
 
 def score_answer(guess: str, answers: Sequence[str], chinese: bool) -> tuple[float, float]:
@@ -111,11 +114,10 @@ def _compare_english(guess: str, answer: str) -> tuple[float, float]:
 
 def _compare_chinese(guess: str, answer: str) -> tuple[float, float]:
     """Characters, and Treebank words between them; the overlap is the longest run that both have."""
-    from nltk.tokenize import NLTKWordTokenizer
-
+    treebank = import_extra("nltk.tokenize", "cmrc").NLTKWordTokenizer()
     guess, answer = (text.lower().strip().translate(_CMRC_PUNCTUATION) for text in (guess, answer))
     ours, theirs = (
-        [word for part in re.split(f"([{_HAN}])", text) if part for word in NLTKWordTokenizer().tokenize(part)]
+        [word for part in re.split(f"([{_HAN}])", text) if part for word in treebank.tokenize(part)]
         for text in (guess, answer)
     )
     shared = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size
