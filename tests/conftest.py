@@ -29,10 +29,12 @@ devices.best_device = lambda: "cpu"  # many tests compare bits, so one that want
 @pytest.fixture(autouse=True)
 def unrouted(request):
     """pytest adds logging handlers of its own. Without `caplog`, a test sees messages as a program with none does."""
+    logger = logging.getLogger("permlm")
     with pytest.MonkeyPatch.context() as patch:
         if "caplog" not in request.fixturenames:
-            patch.setattr(logging.getLogger("permlm"), "hasHandlers", lambda: False)
+            patch.setattr(logger, "hasHandlers", lambda: False)
         yield
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -109,8 +109,8 @@ def test_parquet_reads_as_its_json_lines_twin(tmp_path, name, task):
         ("one-stray-tag.conll", "tag", "line 5: the tag '-'"),
         ("unlabelled.conll", "tag", "line 1: expected words with their tags"),
         ("inner-quotes.csv", "classify", "line 3: a quoted field"),
-        ("comma-labels.tsv", "classify", "line 3.*--task multilabel"),
-        ("doccano-list-labels.jsonl", "classify", "line 13.*--task multilabel"),
+        ("comma-labels.tsv", "classify", "line 3.*task='multilabel'"),
+        ("doccano-list-labels.jsonl", "classify", "line 13.*task='multilabel'"),
     ],
 )
 def test_an_error_names_the_file_the_line_and_the_cause(name, task, message):
@@ -121,10 +121,10 @@ def test_an_error_names_the_file_the_line_and_the_cause(name, task, message):
 @pytest.mark.parametrize(
     ("name", "task", "labels", "notice"),
     [
-        ("tab-separated.txt", "classify", list("111111000000"), "--header"),
+        ("tab-separated.txt", "classify", list("111111000000"), "header=True"),
         ("fasttext.txt", "classify", ["good"] * 6 + ["bad"] * 6, "fastText"),
-        ("no-header.csv", "classify", ["shipping", *["praise", "complaint"] * 5], "--header"),
-        ("stray-quotes.csv", "classify", list("101010"), "line 2.*--quotes"),
+        ("no-header.csv", "classify", ["shipping", *["praise", "complaint"] * 5], "header=True"),
+        ("stray-quotes.csv", "classify", list("101010"), "line 2.*quotes=True"),
         ("thousands.csv", "regress", [1250, 12500, 950.5, 800.25], "is read as 12500"),
         (
             "comma-labels.tsv",

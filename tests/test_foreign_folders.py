@@ -172,10 +172,10 @@ def test_a_local_folder_with_an_owners_name_hides_none_of_their_models(tmp_path,
     assert same_weights(permlm.load("someone/model"), permlm.load(REFERENCE / "hf-checkpoint"))
 
 
-def test_a_tokenizer_far_smaller_than_its_model_gets_a_warning(tmp_path, capsys):
+def test_a_tokenizer_far_smaller_than_its_model_gets_a_warning(tmp_path):
     language_model(tmp_path, "bert")
-    permlm.load(tmp_path)
-    assert "has 13 tokens, but its model has 300" in capsys.readouterr().err
+    with pytest.warns(permlm.PermlmWarning, match="has 13 tokens, but its model has 300"):
+        permlm.load(tmp_path)
 
 
 def test_an_onnx_graph_takes_what_its_tokenizer_gives_and_holds_no_local_path(tmp_path):

@@ -79,13 +79,13 @@ def test_a_branch_is_followed_and_a_commit_stays(hub, folders, capsys, is_mirror
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
-def test_a_cached_model_waits_for_a_silent_hub_once(hub, silence, capsys, is_mirror):
+def test_a_cached_model_waits_for_a_silent_hub_once(hub, silence, recwarn, is_mirror):
     """A mirror leaves the cache not knowing which files the model lacks, as an earlier release that asked for fewer."""
     hub.is_mirror = is_mirror
     lm = permlm.load(NAME)
     silence()
     assert same_weights(permlm.load(NAME), lm) and len(hub.asked) == 1
-    assert capsys.readouterr().err.count("The cache does not say whether it has") == is_mirror
+    assert sum("The cache does not say whether it has" in str(found.message) for found in recwarn) == is_mirror
 
 
 def test_a_cached_model_opens_if_the_hub_hangs_only_on_a_file_that_it_lacks(hub, silence):

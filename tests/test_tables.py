@@ -137,9 +137,9 @@ def test_every_repair_is_counted_with_an_example(tmp_path, capsys):
         (
             "classify",
             table([("title", "summary", "label"), *((x, x, y) for x, y in ROWS)]),
-            "'title', 'summary'.*--text",
+            "'title', 'summary'.*`text`",
         ),
-        ("classify", table([("text", "spam", "urgent"), *((x, y, y) for x, y in ROWS)]), "'spam', 'urgent'.*--label"),
+        ("classify", table([("text", "spam", "urgent"), *((x, y, y) for x, y in ROWS)]), "'spam', 'urgent'.*`label`"),
         ("regress", table(HEADED) + "a b,nan\n", "line 18: the label 'nan' is not a plain"),
         ("regress", table(HEADED) + 'a b,"1,234"\n', "line 18.*decimals or thousands"),
         ("tag", "a O\nb\n", "line 2.*its tag is missing"),

@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.plugins import LAYOUTS, OBJECTIVES, TASKS, names_in
 
 MAX_SEQ_LEN = 8192
@@ -83,18 +84,18 @@ def require_known(names: typing.Iterable[str], known: list[str]) -> None:
 def check_number(name: str, value: Any, lowest: float, highest: float = math.inf, *, whole: bool = True) -> None:
     kind, noun = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
     SettingsError.require(
-        isinstance(value, kind) and not isinstance(value, bool), f"{flag(name)} must be {noun}, not {value!r}"
+        isinstance(value, kind) and not isinstance(value, bool), f"{arg(name)} must be {noun}, not {value!r}"
     )
     bounds = f"at least {lowest:,}" if highest == math.inf else f"from {lowest:,} to {highest:,}"
     SettingsError.require(
-        lowest <= value <= highest and math.isfinite(value), f"{flag(name)} must be {bounds}, not {value}"
+        lowest <= value <= highest and math.isfinite(value), f"{arg(name)} must be {bounds}, not {value}"
     )
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:
     """`choices` is a Literal type."""
     options = typing.get_args(choices)
-    SettingsError.require(value in options, f"{flag(name)} must be one of {', '.join(options)}, not {value!r}")
+    SettingsError.require(value in options, f"{arg(name)} must be one of {', '.join(options)}, not {value!r}")
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
@@ -109,13 +110,13 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         check_number(name, value, *_RANGES[name], whole=annotation is int)
         return annotation(value)
     elif annotation is bool:
-        SettingsError.require(isinstance(value, bool), f"{flag(name)} must be true or false, not {value!r}")
+        SettingsError.require(isinstance(value, bool), f"{arg(name)} must be true or false, not {value!r}")
     else:
         # A path, a torch.device and a column's number all stand for their spelling.
         value = (
             str(value) if isinstance(value, os.PathLike) or name in ("device", "text", "label", "unlabelled") else value
         )
-        SettingsError.require(isinstance(value, str), f"{flag(name)} must be a string, not {value!r}")
+        SettingsError.require(isinstance(value, str), f"{arg(name)} must be a string, not {value!r}")
     return value
 
 
@@ -183,7 +184,7 @@ class VocabularyOptions(Options):
         super().__post_init__()
         for name in ("vocab_size", "characters"):
             SettingsError.require(
-                not (self.tokenizer and getattr(self, name)), f"give --tokenizer or {flag(name)}, not both"
+                not (self.tokenizer and getattr(self, name)), f"give {arg('tokenizer')} or {arg(name)}, not both"
             )
 
 
@@ -233,7 +234,7 @@ class TrainingOptions(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        lengths = [flag(name) for name in DURATIONS if getattr(self, name) is not None]
+        lengths = [arg(name) for name in DURATIONS if getattr(self, name) is not None]
         SettingsError.require(len(lengths) <= 1, f"give only one of {' and '.join(lengths)}")
 
 
@@ -365,9 +366,7 @@ class CompareOptions(ColumnOptions, RecipeOptions):
         super().__post_init__()
         together = [self.task, self.task_data, self.task_test]
         wants_task = any([*together, self.task_epochs, self.text, self.label])
-        SettingsError.require(
-            all(together) or not wants_task, "to fine-tune, give all of --task, --task-data and --task-test"
-        )
-        SettingsError.require(
-            not self.other_fraction or "fraction" in (self.ablate or []), "--other-fraction needs --ablate fraction"
-        )
+        if wants_task and not all(together):
+            raise SettingsError(f"to fine-tune, give all of {arg('task')}, {arg('task_data')} and {arg('task_test')}")
+        if self.other_fraction and "fraction" not in (self.ablate or []):
+            raise SettingsError(f"{arg('other_fraction')} needs {arg('ablate', 'fraction')}")
