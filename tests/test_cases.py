@@ -20,7 +20,7 @@ import permlm
 from permlm.api import LanguageModel
 from permlm.model.heads import HeadConfig
 from permlm.settings import DataOptions
-from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.registry import TASKS, read_examples
 
 CASES = Path(__file__).parent / "cases"
 REVIEWS = ["great food", "lovely staff", "really nice", "very good value", "superb view", "nice and quiet"]
@@ -183,7 +183,7 @@ def test_minus_one_marks_no_label_unless_it_is_on_a_scale(tmp_path, capsys):
 )
 def test_named_labels_are_matched_to_a_models_by_name_or_else_by_number(known, first):
     head = known and HeadConfig("classify", "sequence", known)
-    assert read_examples(task_named("classify"), CASES / "nli.parquet", DataOptions(), head)[0].label == first
+    assert read_examples(TASKS["classify"], CASES / "nli.parquet", DataOptions(), head)[0].label == first
 
 
 def test_bytes_and_escapes_become_the_text():

@@ -12,8 +12,7 @@ from helpers import close
 import permlm
 from permlm.model.batch import with_placeholders
 from permlm.pretraining import pretrain
-from permlm.pretraining.distillation import distillation_loss
-from permlm.pretraining.teachers import MaskedTeacher
+from permlm.pretraining.teachers import MaskedTeacher, distillation_loss
 from permlm.training.loop import train
 from permlm.training.token_clipping import clipped
 

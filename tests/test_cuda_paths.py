@@ -16,7 +16,6 @@ import permlm
 from permlm.api import LanguageModel
 from permlm.kernels import attention as kernels
 from permlm.kernels.cuda import attention, graphs
-from permlm.pretraining import batched_windows, pretrain
 from permlm.training import loop, run, updater
 
 
@@ -101,7 +100,6 @@ def test_replayed_decoding_writes_what_the_plain_one_does(replays, capsys, objec
 
 @pytest.mark.parametrize("options", [{"recipe": "paper", "micro_batch": 3}, {"precision": "fp16"}])
 def test_replayed_training_ends_with_the_weights_of_the_plain_one(replays, monkeypatch, tmp_path, corpus, options):
-    monkeypatch.setattr(pretrain, "Windows", batched_windows.BatchedWindows)
     options |= QUICK | {"steps": 4, "optimizer": "adamw"}
     plain, fast = (permlm.pretrain(corpus, tmp_path / str(x), compile=x, **options) for x in (False, True))
     assert len(replays) >= 5

@@ -14,10 +14,9 @@ from helpers import REFERENCE, close, json_rows, letters, public_data, random_mo
 import permlm
 from permlm import PermlmError
 from permlm.model.heads import make_head
-from permlm.plugins import TASKS, names_in
 from permlm.settings import DataOptions, FinetuneOptions
 from permlm.tasks.common import sequence
-from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.registry import TASKS, read_examples
 from permlm.tasks.qa import _Best
 from permlm.text.vocabulary import learn_tokenizer
 
@@ -72,11 +71,11 @@ def fitted(tmp_path_factory):
     return model
 
 
-@pytest.mark.parametrize("task", names_in(TASKS))
+@pytest.mark.parametrize("task", TASKS)
 def test_each_task_fits_32_examples_and_predicts_from_the_saved_run(fitted, cli, task):
     run, data = fitted(task)
     [results] = json_rows(cli("evaluate", run, data, "--json")[1])
-    assert results["n_examples"] == 32 and results[task_named(task).metric] >= (0.99 if task == "regress" else 1)
+    assert results["n_examples"] == 32 and results[TASKS[task].metric] >= (0.99 if task == "regress" else 1)
     assert len(cli("predict", run, data)[1].splitlines()) == 32
     for record, row in zip(records(task), json_rows(cli("predict", run, data, "--json")[1]), strict=True):
         if task == "classify":
@@ -153,10 +152,10 @@ def test_xlnets_span_head_and_a_regression_export_with_their_numbers(tmp_path, f
 
 
 def task_with(model, name, examples, **settings):
-    head = task_named(name).new_head(examples, model, FinetuneOptions())
+    head = TASKS[name].new_head(examples, model, FinetuneOptions())
     head.settings.update(settings)
     model.head = make_head(model.network.config, head).eval()
-    return task_named(name)(model)
+    return TASKS[name].on(model)
 
 
 @pytest.mark.parametrize("tokenizer", ["ours", "bert"])
@@ -173,7 +172,7 @@ def task_with(model, name, examples, **settings):
 )
 def test_true_labels_come_through_encoding_and_decoding_across_windows(tmp_path, name, file, tokenizer):
     examples = read_examples(
-        task_named(name), str(public_data(file) if file else data_file(tmp_path, name)), DataOptions(), None
+        TASKS[name], str(public_data(file) if file else data_file(tmp_path, name)), DataOptions(), None
     )
     model = random_model()
     if tokenizer == "ours":
@@ -199,7 +198,7 @@ def test_true_labels_come_through_encoding_and_decoding_across_windows(tmp_path,
 
 
 def test_the_no_answer_threshold_is_the_one_with_the_best_held_out_f1(tmp_path):
-    examples = read_examples(task_named("qa"), str(data_file(tmp_path, "qa")), DataOptions(), None)
+    examples = read_examples(TASKS["qa"], str(data_file(tmp_path, "qa")), DataOptions(), None)
     task = task_with(random_model(), "qa", examples)
     predictions = [
         {
@@ -213,7 +212,7 @@ def test_the_no_answer_threshold_is_the_one_with_the_best_held_out_f1(tmp_path):
 
 
 def test_a_long_text_is_read_whole_with_exact_gradients_in_bounded_memory(tmp_path, monkeypatch, capsys):
-    examples = read_examples(task_named("classify"), str(data_file(tmp_path, "classify")), DataOptions(), None)
+    examples = read_examples(TASKS["classify"], str(data_file(tmp_path, "classify")), DataOptions(), None)
     task, text = task_with(random_model(), "classify", examples, seq_len=16), letters(200)
     first, second = task.predict([task.example(text), task.example(text[:-1] + "?")])
     assert first["probability"] != second["probability"]
@@ -274,7 +273,7 @@ def test_a_collapsed_classifier_gets_a_warning(tmp_path, cli):
 
 
 @pytest.mark.parametrize("family", ["modernbert", "qwen3"])
-@pytest.mark.parametrize("task", names_in(TASKS))
+@pytest.mark.parametrize("task", TASKS)
 def test_every_task_trains_adapters_over_the_newer_families(tmp_path, cli, family, task):
     language_model(tmp_path / "base", family)
     data = data_file(tmp_path, task)

@@ -39,6 +39,7 @@ def files(tmp_path, monkeypatch, corpus, run):
     shutil.copy(corpus, "texts")
     for name in ("valid.txt", "sentences.txt"):
         Path(name).write_text(prose(4, seed=1), encoding="utf-8")
+    Path("mine.py").write_text(examples("extending.md", "python")[0])
     Path("names.txt").write_text("Tibbles\n")
     Path("cloze.csv").write_text("preamble,target\nThe cat drinks,milk\n")
     shutil.copy(ROOT / "tests/cases/scores/regions.csv", ".")

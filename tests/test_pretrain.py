@@ -233,7 +233,7 @@ def test_a_stopped_run_keeps_the_clamp_that_it_started_with(tmp_path, corpus, mo
         ]
 
     with monkeypatch.context() as patch:
-        for module in ("pretraining.pretrain", "tasks.common.finetune"):
+        for module in ("pretraining.config", "tasks.common.finetune"):
             patch.setattr(f"permlm.{module}.new_network", lambda *x, **y: replace(new_network(*x, **y), clamp_len=7))
         train(1)
     assert [lm.network.config.clamp_len for lm in train(2)] == [7, 7]

@@ -121,14 +121,14 @@ def test_version_1_models_runs_and_stores_open_whole(tmp_path, monkeypatch):
         assert [row["step"] for row in json_rows(Path(name, "metrics.jsonl").read_text())] == [1, 2]
 
 
-def assert_alike(ours, theirs, place=""):
+def assert_alike(ours, theirs, place="", tolerance=2e-4):
     if isinstance(theirs, dict | list):
         keys = list(theirs) if isinstance(theirs, dict) else range(len(theirs))
         assert len(ours) == len(theirs), place
         for key in keys:
-            assert_alike(ours[key], theirs[key], f"{place}/{key}")
+            assert_alike(ours[key], theirs[key], f"{place}/{key}", tolerance)
     else:
-        assert ours == (pytest.approx(theirs, abs=2e-4) if isinstance(theirs, float) else theirs), place
+        assert ours == (pytest.approx(theirs, abs=tolerance) if isinstance(theirs, float) else theirs), place
 
 
 @pytest.mark.parametrize("kernel", ["tiled"], indirect=True)  # the compiled attention draws other dropout masks
@@ -145,7 +145,11 @@ def test_the_first_releases_program_resumes_every_kind_of_run_and_gets_its_answe
         for name in filter(re.compile("bert|mlm").search, answers):
             if "scores" in answers[name]:
                 answers[name]["scores"] = [] if name == "roberta" else answers[name]["scores"][1::2]
-    assert_alike(ours, theirs)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        # The one step that is left has other targets or segments than it had then. The fast recipe's clm draws none.
+        has_other_batch = re.search("fast-[pm]lm|paper", name)
+        assert_alike(ours[name], theirs[name], name, 0.05 if has_other_batch else 2e-4)
     assert capsys.readouterr().err.count("from step 2") == 22
     assert [permlm.load(family).network.config.family for family in released.FAMILIES] == released.FAMILIES
 

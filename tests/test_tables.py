@@ -9,14 +9,14 @@ from helpers import public_data
 
 from permlm import PermlmError
 from permlm.settings import DataOptions
-from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.registry import TASKS, read_examples
 
 ROWS = [("NA", "1"), ('He said "no", twice; then left', "0"), ("null", "1"), ("很好，很快", "0")]
 ROWS += [(f"plain text number {index}", str(index % 2)) for index in range(12)]
 
 
 def read(path, task="classify", **options):
-    return read_examples(task_named(task), path, DataOptions(**options), None)
+    return read_examples(TASKS[task], path, DataOptions(**options), None)
 
 
 def pairs(examples):

@@ -14,7 +14,7 @@ import permlm
 from permlm import PermlmError
 from permlm.engine.model import Model
 from permlm.kernels.overrides import Override
-from permlm.pretraining.job import PretrainingJob
+from permlm.pretraining.pretraining_job import PretrainingJob
 from permlm.text import store
 from permlm.training.muon import Muon
 from permlm.training.updater import Updater

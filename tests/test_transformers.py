@@ -16,7 +16,7 @@ from helpers import CHINESE, REFERENCE, close, from_hub, joint, public_data, ran
 import permlm
 from permlm import PermlmError
 from permlm.formats.tensors import read_tensors
-from permlm.plugins import TASKS, names_in
+from permlm.tasks.common.registry import TASKS
 
 
 def agree_on_masked_text(lm, model, tokenizer, of_states=1e-4):
@@ -225,7 +225,7 @@ def test_onnx_serves_any_batch_and_length_with_its_tokenizer(tmp_path, positions
 
 @pytest.mark.parametrize(
     ("task", "family"),
-    [(task, family) for task in names_in(TASKS) for family in CONFIGS if task != "choice" or family not in DECODERS],
+    [(task, family) for task in TASKS for family in CONFIGS if task != "choice" or family not in DECODERS],
 )
 def test_fine_tuned_checkpoints_keep_their_heads_in_both_directions(tmp_path, family, task):
     kinds = {"tag": "TokenClassification", "qa": "QuestionAnswering", "choice": "MultipleChoice"}

@@ -43,8 +43,9 @@ def main():
                 f"{name:24} {results['loss']:.3f} nats on {results['n_targets']} targets, 1 pass a window", flush=True
             )
 
-        problems = list(held_out(adapted).instances(held_out(adapted).starts))
-        requests = [ScoringRequest(x.window.tokens, x.targets[x.ranks[x.targets].argsort()]) for x in problems]
+        samples = held_out(adapted).samples(World())
+        problems = [row for sample in samples for row in zip(sample.tokens, sample.ranks, strict=True)]
+        requests = [ScoringRequest(tokens, ranks.argsort()[(ranks == 0).sum() :]) for tokens, ranks in problems]
         log_probs = [log_prob for _, _, part in score_requests(original, enumerate(requests)) for log_prob in part]
         loss, passes = -sum(log_probs) / len(log_probs), len(log_probs) / len(problems)
         print(

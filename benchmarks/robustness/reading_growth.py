@@ -18,7 +18,7 @@ from growth import megabytes
 import permlm
 from permlm.data.texts import input_texts
 from permlm.settings import DataOptions, ReadOptions
-from permlm.tasks.common.registry import read_examples, task_named
+from permlm.tasks.common.registry import TASKS, read_examples
 
 
 def read(path, *_):
@@ -26,7 +26,7 @@ def read(path, *_):
 
 
 def train_on(task):
-    return lambda path, *_: read_examples(task_named(task), path, DataOptions(), None)
+    return lambda path, *_: read_examples(TASKS[task], path, DataOptions(), None)
 
 
 def wide(n):

@@ -34,6 +34,7 @@ from torch.utils._pytree import tree_leaves
 
 from permlm.engine import allocator
 from permlm.kernels.cpu.native import library
+from permlm.model.objectives import Plm
 from permlm.pretraining.recipes import Recipe
 from permlm.settings import LoadOptions
 
@@ -50,9 +51,9 @@ WORK = {
     "generate-32": partial(workloads.generation, n_tokens=32),
     "generate-64": partial(workloads.generation, n_tokens=64),
     "scoring": partial(workloads.scoring, rows=32, length=64),
-    "batches-fast": partial(workloads.batch_making, recipe=Recipe("plm", 128, 1 / 2, run_share=0.25), rows=64),
+    "batches-fast": partial(workloads.batch_making, recipe=Recipe(Plm(), 128, 1 / 2, run_share=0.25), rows=64),
     "batches-paper": partial(
-        workloads.batch_making, recipe=Recipe("plm", 512, 1 / 6, True, 384, 256, True, True), rows=16
+        workloads.batch_making, recipe=Recipe(Plm(), 512, 1 / 6, True, 384, 256, True, True), rows=16
     ),
 }
 ON_CPU = {

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -27,18 +28,18 @@ from permlm.model.batch import Batch
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.network import Network
-from permlm.pretraining.batched_windows import BatchedWindows
+from permlm.model.objectives import OBJECTIVES
 from permlm.pretraining.heldout import HeldOut
-from permlm.pretraining.job import PretrainingJob
+from permlm.pretraining.pretraining_job import PretrainingJob
 from permlm.pretraining.recipes import Recipe
+from permlm.pretraining.sampler import Sampler
 from permlm.pretraining.stream import Stream
-from permlm.pretraining.windows import Windows
 from permlm.settings import LoadOptions, VocabularyOptions
 from permlm.tasks.classify import Classify
-from permlm.tasks.common.job import FinetuningJob
+from permlm.tasks.common.finetuning_job import FinetuningJob
 from permlm.tasks.common.tabular import TableExample
 from permlm.text.vocabulary import learn_tokenizer
-from permlm.training.plan import Plan
+from permlm.training.config import TrainingConfig
 from permlm.training.updater import Updater
 from permlm.training.world import World
 
@@ -92,14 +93,23 @@ def forward_flops(config, n_tokens, n_targets=0, n_keys=None, n_remembered=0):
 
 
 def updater_of(job, rows, compile=False):
-    plan = Plan(batch_size=rows, optimizer="adamw", lr=1e-5, warmup=0, cooldown=1, weight_decay=0.01, steps=1)
-    return Updater(job.train(), replace(plan, compile=compile), World())
+    training = TrainingConfig(
+        batch_size=rows, optimizer="adamw", lr=1e-5, warmup=0, cooldown=1, weight_decay=0.01, steps=1
+    )
+    return Updater(job.train(), replace(training, compile=compile), World())
 
 
 def peer_inputs(batch):
     mapping = F.one_hot(batch.targets, batch.tokens.shape[1]).float()
     blocked = (batch.ranks[:, None] > batch.ranks[:, :, None]) | torch.diag_embed(mapping.sum(1) > 0)
     return {"input_ids": batch.tokens, "perm_mask": blocked.float(), "target_mapping": mapping}
+
+
+def peer_collator(own):
+    pieces = tokenizers.models.WordLevel({own.piece(token): token for token in range(own.vocab_size)})
+    names = {f"{name}_token": own.piece(getattr(own.special, name)) for name in ("mask", "pad", "sep", "cls")}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(pieces), **names)
+    return transformers.DataCollatorForPermutationLanguageModeling(tokenizer)
 
 
 def peer_update(peer):
@@ -116,12 +126,12 @@ def peer_update(peer):
 
 def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
     """The paper's recipe with AdamW. Our time includes making the batch."""
-    recipe = Recipe("plm", seq_len, 1 / 6, True, mem_len, seq_len // 2, two_segments=True, reversed_rows=True)
+    recipe = Recipe(
+        OBJECTIVES["plm"], seq_len, 1 / 6, True, mem_len, seq_len // 2, two_segments=True, reversed_rows=True
+    )
     model, peer = models(setting, size, vocab_size, mem_len=mem_len, reuse_len=recipe.reuse_len, bi_data=True)
     stream, device = Stream(np.array(model.tokenizer.encode(text_of(100_000)))), model.network.device
-    windows = (Windows if device.type == "cpu" else BatchedWindows)(
-        stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0
-    )
+    windows = Sampler(stream, model.tokenizer, recipe, framed=False, rows=rows, seed=0)
     job = PretrainingJob(model, windows, HeldOut(model, stream, seq_len))
     compile, cleanup = bool(setting.options.compile), ExitStack()
     cleanup.enter_context(wrapped_layers(model.network, model.dtype, compile=compile, recompute=False))
@@ -153,18 +163,20 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
 
 
 def batch_making(setting, recipe, rows):
-    """All rows at once, as for a GPU, beside one row at a time. The words are of one to three tokens."""
+    """Beside transformers' collator, which also builds the masks. The words are of one to three tokens."""
     rng = np.random.default_rng(0)
     text = " ".join("".join(rng.choice(list("abcdefgh"), length)) for length in rng.integers(1, 6, 50_000))
     tokenizer = learn_tokenizer([text], VocabularyOptions(vocab_size=500))
     stream, steps = Stream(np.array(tokenizer.encode(text), dtype=np.uint16)), itertools.count()
 
-    def making(kind):
-        windows = kind(stream, tokenizer, recipe, False, rows, 0)
-        return lambda: windows.make_batch(next(steps), range(rows))
-
-    ours, theirs = making(BatchedWindows), making(Windows)
-    return Work(ours, theirs, 0, peer="one row at a time", note=f"{rows * recipe.seq_len:,} tokens a batch")
+    sampler, collator = Sampler(stream, tokenizer, recipe, False, rows, 0), peer_collator(tokenizer)
+    windows = stream.read(0, rows * recipe.seq_len).reshape(rows, -1).tolist()
+    return Work(
+        lambda: sampler.make_batch(next(steps), range(rows)),
+        lambda: collator(windows),
+        0,
+        note=f"{rows * recipe.seq_len:,} tokens a batch",
+    )
 
 
 def sentence_lengths(setting):
@@ -181,7 +193,7 @@ def finetuning(setting, sort_theirs, rows=32):
     config, device = model.network.config, model.network.device
     model.head = make_head(config, HeadConfig("classify", "sequence", ["0", "1"]))
     model.place(device, setting.options.precision)
-    rng, task = np.random.default_rng(0), Classify(model)
+    rng, task = np.random.default_rng(0), Classify().on(model)
     lengths = rng.choice(sentence_lengths(setting), rows * FINETUNING_STEPS, replace=False)
     items = task.training_items([TableExample(texts=(text_of(n, n),), label=str(n % 2)) for n in lengths])
     updater, update = updater_of(FinetuningJob(task, items, [], rows, seed=0), rows), peer_update(peer)

@@ -10,25 +10,18 @@ import os
 import types
 import typing
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from permlm.errors import SettingsError
 from permlm.messages import arg
-from permlm.plugins import LAYOUTS, OBJECTIVES, TASKS, names_in
 
 MAX_SEQ_LEN = 8192
 MAX_BATCH_SIZE = 2**16
 MAX_RANK = 1024
 
 Size = Literal["tiny", "small", "base", "large"]
-if TYPE_CHECKING:
-    TaskName = str
-    ObjectiveName = str
-    LayoutName = str
-else:
-    TaskName = Literal[names_in(TASKS)]
-    ObjectiveName = Literal[names_in(OBJECTIVES)]
-    LayoutName = Literal[names_in(LAYOUTS)]
+TaskName = Literal["choice", "classify", "multilabel", "qa", "regress", "tag"]
+LayoutName = Literal["conll", "fasta", "fasttext", "json", "lines", "parquet", "table", "xlsx"]
 
 # The lowest and highest value of each number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -248,9 +241,11 @@ class AdapterOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions(TrainingOptions, PrepareOptions):
+class RecipeOptions(TrainingOptions, PrepareOptions, AdapterOptions):
     valid: list[str] | None = None
     """Held-out text. Default: hold out some documents of the corpus."""
+    init: str | None = None
+    """Continue this MODEL, with its architecture and tokenizer."""
     size: Size | None = None
     """Of a new network. Default: tiny."""
     layers: int | None = None
@@ -277,16 +272,6 @@ class RecipeOptions(TrainingOptions, PrepareOptions):
     """End each window with two segments, the second from elsewhere half of the time."""
     reversed_rows: bool | None = None
     """Read half of the rows backwards."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainOptions(RecipeOptions, AdapterOptions):
-    init: str | None = None
-    """Continue this MODEL, with its architecture and tokenizer."""
-    add_tokens: list[str] | None = None
-    """With --init: a term to add to the vocabulary, or a file with one term a line."""
-    objective: ObjectiveName | None = None
-    """plm is permutation modelling (the default), clm left-to-right and mlm masked modelling."""
     teacher: str | None = None
     """In a conversion: a decoder whose predictions teach open-ended text. It may have another tokenizer."""
     teacher_share: float | None = None
@@ -295,6 +280,16 @@ class PretrainOptions(RecipeOptions, AdapterOptions):
     """In a conversion: the share of the rows that have gaps. The others are open-ended. Default: 0.4."""
     token_clip: float | None = None
     """In a conversion: bound each token's gradient, in each layer, to this many times its text's median."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(RecipeOptions):
+    add_tokens: list[str] | None = None
+    """With --init: a term to add to the vocabulary, or a file with one term a line."""
+    objective: Literal["plm", "clm", "mlm"] | None = None
+    """plm is permutation modelling (the default), clm left-to-right and mlm masked modelling."""
+    order: str | None = None
+    """Of prediction, in every row: random, left-to-right, right-to-left, outside-in, or your own MODULE:FUNCTION."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -349,6 +344,8 @@ class FinetuneOptions(TrainingOptions, AdapterOptions, DataOptions, VocabularyOp
 class CompareOptions(ColumnOptions, RecipeOptions):
     seeds: int | None = None
     """How many seeds to run, counting up from --seed. Default: 1."""
+    order: list[str] | None = None
+    """Run plm with each of these orders, in place of clm and mlm. They are named as for pretrain."""
     ablate: list[Literal["positions", "memory", "spans", "reversed-rows", "fraction"]] | None = None
     """Also run plm with this part changed: taken away if the recipe has it, and else added."""
     other_fraction: float | None = None

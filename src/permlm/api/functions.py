@@ -2,19 +2,24 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from permlm.api.arguments import PathLike, RowsInMemory, sources
 from permlm.api.language_model import LanguageModel
 from permlm.engine.devices import find_device
+from permlm.errors import SettingsError
 from permlm.formats.loading import load_model
+from permlm.model.objectives import OBJECTIVES, Objective
 from permlm.pretraining import prepare as preparing
 from permlm.pretraining import pretrain as pretraining
-from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions, TaskName
+from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions
 from permlm.tasks.common import finetune as finetuning
+from permlm.tasks.common.registry import task_from, use_task
+from permlm.tasks.common.task import Task
+from permlm.training.config import read_options
 from permlm.training.in_memory import InMemory
-from permlm.training.plan import read_options
 
 
 def load(
@@ -24,6 +29,7 @@ def load(
     precision: str = "fp32",
     revision: str | None = None,
     compile: bool = False,
+    task: Task | None = None,
 ) -> LanguageModel:
     """Open a model.
 
@@ -34,6 +40,7 @@ def load(
         precision: Of the arithmetic: "fp32", "bf16", "fp16" or "int8". The weights stay float32.
         revision: A branch, tag or commit of a Hugging Face model.
         compile: On CUDA, use the Triton attention, and replay decoding steps as graphs.
+        task: For a model that was fine-tuned with a task of your own: an object of that class, to predict with.
 
     Example:
         >>> permlm.load("run", device="cpu").network.config.n_layers
@@ -42,6 +49,8 @@ def load(
     options = LoadOptions.of({"device": device, "precision": precision, "revision": revision, "compile": compile})
     found = find_device(options.device)
     loaded = load_model(os.fspath(model), revision).place(found, options.precision)
+    if task is not None:
+        use_task(loaded, task)
     return LanguageModel(loaded.compile() if options.compile else loaded)
 
 
@@ -68,19 +77,32 @@ def pretrain(corpus: PathLike | Iterable[PathLike] | RowsInMemory, out: PathLike
         out: The run's folder, which `load` can then open.
         **options: The flags of `permlm pretrain --help`, with _ for -. Among them are `steps`, `minutes`, `size`,
             `objective`, and `init` to continue a model. `init` may be a loaded model, which is left unchanged, and
-            `valid` may be in memory.
+            `valid` may be in memory. `order` may be a function `f(targets, rng)` that returns one row's target
+            positions in the order of prediction, and `objective` an object of your own class from `permlm.extend`.
 
     Example:
         >>> permlm.pretrain("texts", "continued", init="run", steps=2).network.config.width
         128
     """
     given = _in_memory(options.get("init"), options)
+    if callable(options.get("order")):
+        given = replace(given, order=options.pop("order"))
+    if not isinstance(objective := options.get("objective"), str | None):
+        SettingsError.require(
+            isinstance(objective, Objective) and getattr(objective, "name", None) in OBJECTIVES,
+            f"objective must be a name, or an object of a subclass of Plm, Clm or Mlm, not {objective!r}",
+        )
+        given, options["objective"] = replace(given, objective=objective), objective.name
     checked = read_options(PretrainOptions, options | ({"init": given.model_name} if given.model else {}))
     return LanguageModel(pretraining.pretrain(sources(corpus), Path(out), checked, given=given))
 
 
 def finetune(
-    model: PathLike | LanguageModel | None, data: PathLike | RowsInMemory, task: TaskName, out: PathLike, **options: Any
+    model: PathLike | LanguageModel | None,
+    data: PathLike | RowsInMemory,
+    task: str | Task,
+    out: PathLike,
+    **options: Any,
 ) -> LanguageModel:
     """Fine-tune a model, or resume the run that is in `out`. Gives the best checkpoint.
 
@@ -88,7 +110,8 @@ def finetune(
         model: Anything that `load` opens, or a loaded model, which is left unchanged. With None, the option `size`
             trains a new network.
         data: A file in any layout, RACE's folder, or rows in memory: dicts, a DataFrame or a `datasets.Dataset`.
-        task: One that `permlm finetune --help` lists, such as "classify" or "tag".
+        task: One that `permlm finetune --help` lists, such as "classify" or "tag"; or an object of your own class
+            from `permlm.extend`.
         out: The run's folder, which `load` can then open.
         **options: That command's flags, with _ for -. Among them are `epochs`, `lr`, `valid`, `text` and `label`.
             `valid` may be in memory too.
@@ -100,7 +123,7 @@ def finetune(
     given = _in_memory(model, options)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else given.model_name
     checked = read_options(FinetuneOptions, options)
-    return LanguageModel(finetuning.finetune(name, data, task, Path(out), checked, given))
+    return LanguageModel(finetuning.finetune(name, data, task_from(task), Path(out), checked, given))
 
 
 def _in_memory(model: object, options: dict[str, Any]) -> InMemory:

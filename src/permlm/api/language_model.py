@@ -51,7 +51,14 @@ class LanguageModel:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy holds the weights, the settings and the tokenizer, and is placed as this one is."""
         model, precision = self._model, str(self._model.dtype).removeprefix("torch.")
-        return _unpickled, (describe(model), model.tokenizer, model.weights(), self.network.device, precision)
+        return _unpickled, (
+            describe(model),
+            model.tokenizer,
+            model.weights(),
+            self.network.device,
+            precision,
+            model.task,
+        )
 
     def __repr__(self) -> str:
         config, head = self.network.config, self._model.head
@@ -528,8 +535,13 @@ class LanguageModel:
 
 
 def _unpickled(
-    description: dict[str, Any], tokenizer: Tokenizer, weights: dict[str, Tensor], device: torch.device, precision: str
+    description: dict[str, Any],
+    tokenizer: Tokenizer,
+    weights: dict[str, Tensor],
+    device: torch.device,
+    precision: str,
+    task: Any = None,
 ) -> LanguageModel:
-    return LanguageModel(
-        fill_weights(described(description, tokenizer), weights, "the pickle").place(device, precision)
-    )
+    model = fill_weights(described(description, tokenizer), weights, "the pickle")
+    model.task = task
+    return LanguageModel(model.place(device, precision))

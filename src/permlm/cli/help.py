@@ -1,5 +1,7 @@
 """`--help`, with a command's flags grouped by their purpose."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cyclopts.help import DefaultFormatter, HelpPanel
@@ -18,13 +20,22 @@ _GROUPS = {
     "Hugging Face": "revision",
     "Logs, checkpoints and settings": "save-every log-every eval-every tensorboard config",
 }
+_PRETRAIN_FIRST = ["out", "steps", "epochs", "minutes", "size", "init", "lora", "valid", "batch-size", "lr"]
 _GROUP_OF = {f"--{name}": title for title, names in _GROUPS.items() for name in names.split()}
 
 
-def grouped_help(console: Any, options: Any, panel: Any) -> None:
+def grouped_help(console: Any, options: Any, panel: Any, first: Sequence[str] = (), own: str = _OWN) -> None:
+    """The flags in `first` are taken out of their groups to open the list."""
     if panel.title != "Parameters":
         DefaultFormatter()(console, options, panel)
         return
-    for title in [_OWN, *_GROUPS]:
-        if entries := [entry for entry in panel.entries if _GROUP_OF.get(entry.names[0], _OWN) == title]:
+    left = {entry.names[0]: entry for entry in panel.entries}
+    groups = {"Most used": [left.pop(f"--{name}") for name in first]}
+    for title in [own, *_GROUPS]:
+        groups[title] = [entry for name, entry in left.items() if _GROUP_OF.get(name, own) == title]
+    for title, entries in groups.items():
+        if entries:
             DefaultFormatter()(console, options, HelpPanel(panel.format, title, entries=entries))
+
+
+pretrain_help = partial(grouped_help, first=_PRETRAIN_FIRST, own="Method")

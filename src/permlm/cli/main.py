@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 import permlm
 from permlm.cli import judge, study, train, use
-from permlm.cli.help import grouped_help
+from permlm.cli.help import grouped_help, pretrain_help
 from permlm.errors import PermlmError, SettingsError
 from permlm.messages import ON_COMMAND_LINE, printable
 
@@ -46,6 +46,7 @@ def build_app() -> App:
         group = Group(title, sort_key=number)
         for position, name in enumerate(names.split()):
             app.command(commands[name], group=group, sort_key=position)
+    app["pretrain"].help_formatter = pretrain_help
     app.register_install_completion_command(add_to_startup=False)
     last = Group("Other", sort_key=len(_GROUPS))
     for name in ("--help", "--version", "--install-completion"):

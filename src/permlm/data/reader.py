@@ -10,10 +10,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from permlm import plugins
 from permlm.data.cells import distinct
 from permlm.data.folders import files_in, parquet_parts
-from permlm.data.layouts.table import TABLE_SUFFIXES
+from permlm.data.layouts.conll import Conll
+from permlm.data.layouts.fasta import Fasta
+from permlm.data.layouts.fasttext import Fasttext
+from permlm.data.layouts.json import Json
+from permlm.data.layouts.lines import Lines
+from permlm.data.layouts.parquet import Parquet
+from permlm.data.layouts.table import TABLE_SUFFIXES, Table
+from permlm.data.layouts.xlsx import Xlsx
 from permlm.data.nested import flattened
 from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import as_sentences
@@ -47,7 +53,7 @@ def name_of(source: Source) -> str:
 
 @cache
 def layouts() -> dict[str, type[Layout]]:
-    found = {name: plugins.class_in(plugins.LAYOUTS, name) for name in plugins.names_in(plugins.LAYOUTS)}
+    found = {layout.__name__.lower(): layout for layout in (Conll, Fasta, Fasttext, Json, Lines, Parquet, Table, Xlsx)}
     return dict(sorted(found.items(), key=lambda item: -item[1].precedence))
 
 

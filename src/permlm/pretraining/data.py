@@ -17,7 +17,6 @@ from permlm.settings import PretrainOptions
 from permlm.text.store import TokenStore
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.run import Run
-from permlm.training.world import World
 
 TextSource = Corpus | TokenStore
 
@@ -56,7 +55,6 @@ class DataMaker:
     run: Run
     tokens: RunTokens
     options: PretrainOptions
-    world: World
     vocab_size: int  # of a tokenizer that has to be learned
 
     def make(self, corpus: TextSource, valid: TextSource | None, tokenizer: Tokenizer | None, recipe: Recipe) -> Data:
@@ -66,14 +64,11 @@ class DataMaker:
             len(store.tokens) >= needed,
             f"too little text: {len(store.tokens):,} tokens, where --seq-len {recipe.seq_len} needs {needed:,} or more",
         )
-        self.world.first(lambda: self._bind_tokens(store))
+        self._bind_tokens(store)
         if valid is not None:
             return Data.of(store, self._store(valid, "valid", "held-out data", store.tokenizer))
-        self._bind({"held-out data": None})
+        self.run.bind({"held-out data": None})
         return Data.of(store, None)
-
-    def _bind(self, fingerprints: dict[str, Any]) -> None:
-        self.world.first(lambda: self.run.bind(fingerprints))
 
     def _bind_tokens(self, store: TokenStore) -> None:
         """The text is the same by now. A later release may read it otherwise, which must not strand the run."""
@@ -99,14 +94,15 @@ class DataMaker:
             SettingsError.require(
                 not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters"
             )
-            self._bind(identity(own, source.fingerprint))
+            self.run.bind(identity(own, source.fingerprint))
             return source
 
+        origin = self.run.world.first(lambda: origin_of(source, options, tokenizer))
+        self.run.bind(identity(origin.vocabulary, origin.text))
+
         def make() -> tuple[Path, str, Tokenizer]:
-            origin = origin_of(source, options, tokenizer)
-            self.run.bind(identity(origin.vocabulary, origin.text))
             store = self.tokens.store(name, source, origin, tokenizer or self.run.own_tokenizer(), self.vocab_size)
             return store.folder, store.fingerprint, store.tokenizer
 
-        folder, fingerprint, used = self.world.first(make)
+        folder, fingerprint, used = self.run.world.first(make)
         return self.tokens.same_as(folder, fingerprint, source, used)

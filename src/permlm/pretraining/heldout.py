@@ -4,15 +4,16 @@ It does not depend on the recipe or the seed, so runs with the same tokenizer, o
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from permlm.engine.model import Model
-from permlm.pretraining.recipes import Recipe
+from permlm.model.objectives import Sample
+from permlm.model.ranks import ranks_of
+from permlm.pretraining.sampler import posed_batch, stacked_sample
+from permlm.pretraining.spans import choose_spans, word_starts
 from permlm.pretraining.stream import Stream
-from permlm.pretraining.windows import Instance, Windows
-from permlm.training.job import TrainingBatch
 from permlm.training.world import World
 
 _BATCH_TOKENS = 2048
@@ -26,33 +27,40 @@ class HeldOut:
 
         With fewer than `min_tokens`, they overlap, and each has other targets.
         """
-        self.model, self.n_tokens = model, len(stream)
-        recipe = Recipe(model.pretraining.objective, seq_len, predict_fraction=max(1 / 6, 1 / seq_len))
-        self.windows = Windows(stream, model.tokenizer, recipe, model.framed, rows=1, seed=0)
-        self.length = min(self.windows.n_text, len(stream))
+        self.model, self.stream, self.seq_len = model, stream, seq_len
+        self.before, self.after = model.tokenizer.frame if model.framed else ([], [])
+        self.length = min(seq_len - len(self.before + self.after), len(stream))
         every = max(1, math.ceil(len(stream) / max_tokens))
         self.starts = range(0, len(stream) - self.length + 1, self.length * every)
         if len(stream) < min_tokens:
             self.starts = range(0, self.starts.stop, max(1, self.length * len(stream) // min_tokens))
         self.n_left_over = len(stream) % self.length if every == 1 else 0
 
-    def instances(self, starts: Iterable[int]) -> Iterator[Instance]:
+    def sample(self, starts: Sequence[int], length: int) -> Sample:
+        is_text_T = np.pad(np.ones(length, dtype=bool), (len(self.before), len(self.after)))
+        count = max(1, max(1, self.seq_len // 6) * len(is_text_T) // self.seq_len)
+        texts, ranks = [], []
         for start in starts:
-            window = self.windows.frame(self.windows.stream.read(start, min(self.length, self.n_tokens - start)))
-            yield self.windows.pose(np.random.default_rng(start), window)
+            rng = np.random.default_rng(start)
+            tokens = np.array([*self.before, *self.stream.read(start, length), *self.after])
+            targets = choose_spans(rng, word_starts(tokens, self.model.tokenizer), is_text_T, count)
+            texts.append(tokens)
+            ranks.append(ranks_of(len(tokens), rng.permutation(targets)))
+        return stacked_sample(texts, ranks, is_text_T, seeds=[(start,) for start in starts])
 
-    def batches(self, world: World) -> Iterator[TrainingBatch]:
+    def samples(self, world: World) -> Iterator[Sample]:
         starts, rows = self.starts[world.rank :: world.size], max(1, _BATCH_TOKENS // self.length)
         for first in range(0, len(starts), rows):
-            yield self.windows.collate(list(self.instances(starts[first : first + rows])))
+            yield self.sample(starts[first : first + rows], self.length)
         if self.n_left_over and world.rank == 0:
-            yield self.windows.collate(list(self.instances([self.n_tokens - self.n_left_over])))
+            yield self.sample([len(self.stream) - self.n_left_over], self.n_left_over)
 
     def measure(self, world: World, unigram: np.ndarray | None = None) -> dict[str, float]:
         """The mean loss in nats; with log-probabilities of the tokens in `unigram`, their loss on the same targets."""
         model, total, total_unigram, count = self.model, 0.0, 0.0, 0
         with model.evaluating():
-            for batch in self.batches(world):
+            for sample in self.samples(world):
+                batch = posed_batch(sample, model.objective)
                 if unigram is not None:
                     total_unigram -= unigram[batch.answers["labels"][batch.answers["counted"]].numpy()].sum()
                 batch = model.send(batch)

@@ -1,5 +1,6 @@
 """The two recipes, as defaults that the user's options override."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -7,8 +8,10 @@ from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.model.config import SIZES, NetworkConfig
-from permlm.model.objectives import objective_named
+from permlm.model.objectives import Objective, objective_named
+from permlm.pretraining.orders import Order
 from permlm.settings import PretrainOptions, flag
+from permlm.training.in_memory import NOTHING, InMemory
 
 _SEPARATORS = 4  # the most that two segments add
 
@@ -17,7 +20,7 @@ _SEPARATORS = 4  # the most that two segments add
 class Recipe:
     """How windows, targets and orders are drawn."""
 
-    objective: str
+    objective: Objective
     seq_len: int
     predict_fraction: float
     spans: bool = True
@@ -25,13 +28,14 @@ class Recipe:
     reuse_len: int = 0
     two_segments: bool = False
     reversed_rows: bool = False
-    run_share: float = 0.0  # of the rows, whose targets are one unbroken run with little or no context
+    run_share: float = 0.0  # of the rows, whose targets are one unbroken stretch with little or no context
+    order: Order | None = None  # of every row. Without one, the recipe mixes orders of its own
 
     def __post_init__(self) -> None:
         seq_len, reuse_len = self.seq_len, self.reuse_len
         SettingsError.require(reuse_len <= seq_len, f"--reuse-len {reuse_len} must be at most --seq-len {seq_len}")
         SettingsError.require(
-            self.n_targets or objective_named(self.objective).predicts_every_token,
+            self.n_targets or self.objective.predicts_every_token,
             f"--predict-fraction {self.predict_fraction:.3g} of --seq-len {seq_len} is less than one target",
         )
         SettingsError.require(
@@ -39,17 +43,37 @@ class Recipe:
             f"two segments need {_SEPARATORS + 2} tokens after --reuse-len {reuse_len}, and --seq-len is {seq_len}; "
             "change those, or give --no-two-segments",
         )
+        SettingsError.require(
+            not self.order or self.objective.uses_query_stream,
+            f"--order is for --objective plm; {self.objective.name} has no order to choose",
+        )
 
     @property
     def n_targets(self) -> int:
         return int(self.seq_len * self.predict_fraction + 1e-6)
 
 
+@dataclass(frozen=True)
+class Mix:
+    """How a conversion mixes its rows and its labels."""
+
+    teacher: str | None = None  # a decoder's name
+    gap_share: float = 0.4  # of the rows; the others are open-ended
+    teacher_share: float = 0.7  # of a label, where a teacher gives one
+    token_clip: float | None = None  # the most that a token's gradient may be, over its text's median
+
+    def has_gaps(self, row: int) -> bool:
+        """The rows with gaps are evenly spaced."""
+        return math.ceil(round((row + 1) * self.gap_share, 6)) > math.ceil(round(row * self.gap_share, 6))
+
+
 def is_converted(config: NetworkConfig) -> bool:
     return config.placeholders or config.query_start == "left"
 
 
-def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pretraining | None) -> Recipe:
+def choose_recipe(
+    options: PretrainOptions, config: NetworkConfig, earlier: Pretraining | None, objects: InMemory = NOTHING
+) -> Recipe:
     """`earlier` is the pretraining of the --init model, and `config` its network after any conversion."""
     paper, seq_len = options.recipe == "paper", _window(options, config.width)
     if not config.supports_memory:
@@ -72,7 +96,11 @@ def choose_recipe(options: PretrainOptions, config: NetworkConfig, earlier: Pret
             values |= {"mem_len": mem_len, "reuse_len": seq_len // 2, "reversed_rows": True}
     SettingsError.require(not (config.placeholders and options.reuse_len), "--reuse-len does not go with placeholders")
     given = options.given()
-    return Recipe(**values | {field.name: given[field.name] for field in fields(Recipe) if field.name in given})
+    values |= {field.name: given[field.name] for field in fields(Recipe) if field.name in given}
+    values["objective"] = objects.objective or objective_named(values["objective"])
+    order = objects.order or options.order
+    values["order"] = None if order is None else Order.of(order)
+    return Recipe(**values)
 
 
 def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> NetworkConfig:

@@ -34,9 +34,10 @@ def new_model(config: NetworkConfig, tokenizer: Tokenizer) -> Model:
 
 
 @torch.no_grad()
-def warm_start(network: Network, data: Data, objective: Objective, vector_length: float | None = None) -> None:
+def warm_start(network: Network, data: Data, objective: Objective, is_small_corpus: bool = False) -> None:
     """Start a new network with what it would otherwise be slow to learn."""
-    config, embeddings, vector_length = network.config, network.embeddings, vector_length or _VECTOR_LENGTH
+    config, embeddings = network.config, network.embeddings
+    vector_length = 1.0 if is_small_corpus else _VECTOR_LENGTH  # few tokens give noisy counts
     assert network.head is not None and network.head.bias is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
     embeddings.tokens.weight += vector_length * token_vectors(data.training, config.vocab_size, config.width)

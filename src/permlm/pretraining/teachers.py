@@ -16,6 +16,7 @@ from permlm.text.tokenizer import Tokenizer
 _TAUGHT_STEPS = 3  # of each gap; each costs a pass
 _LEAST_CONTEXT = 2  # tokens; with fewer, a decoder expects the start of a web page, and not of a sentence
 _MOST_GROWTH = 1.15  # of a row in another tokenizer's tokens; one row full of digits would pad all the others
+_LEAST_UNTAUGHT_WEIGHT = 0.2
 
 
 class MaskedTeacher:
@@ -28,7 +29,8 @@ class MaskedTeacher:
     def teach(self, inputs: Batch, counted_BP: Tensor) -> tuple[Tensor, Tensor]:
         model, ranks_BT, targets_BP = self.model, inputs.ranks, inputs.targets
         assert ranks_BT is not None and targets_BP is not None
-        taught_BP = counted_BP & (ranks_BT.gather(1, targets_BP) <= _TAUGHT_STEPS)
+        ranks_BP = ranks_BT.gather(1, targets_BP)
+        taught_BP = counted_BP & (ranks_BP >= 1) & (ranks_BP <= _TAUGHT_STEPS)
         steps_S11 = torch.arange(1, _TAUGHT_STEPS + 1, device=ranks_BT.device)[:, None, None]
         tokens_SBT = inputs.tokens.where(ranks_BT < steps_S11, model.tokenizer.special.mask)
         states_SBTD = model.network(Batch(tokens_SBT.flatten(0, 1))).content.unflatten(0, tokens_SBT.shape[:2])
@@ -97,3 +99,21 @@ def _shared_pieces(teacher: Tokenizer, student: Tokenizer) -> dict[int, int]:
 
 
 Teacher = MaskedTeacher | DecoderTeacher
+
+
+def distillation_loss(
+    log_probs_PV: Tensor, truth_P: Tensor, taught_P: Tensor, labels_SV: Tensor, share: float
+) -> Tensor:
+    """The summed cross entropy. `labels_SV` has a row for each taught target, and is `share` of its label.
+
+    A true token is a far noisier label than a distribution, so at full weight the few untaught targets would drown
+    the others. They count only as much as the true token does in a taught target.
+
+    A teacher with another tokenizer knows only some tokens, and the true token is untaught whenever it is not among
+    them. So the choice between known and unknown tokens gets the same low weight, or the unknown ones would grow rare.
+    """
+    untaught_weight = max(1 - share, _LEAST_UNTAUGHT_WEIGHT)
+    true_P, log_probs_SV = log_probs_PV.gather(1, truth_P[:, None])[:, 0], log_probs_PV[taught_P]
+    taught_S = share * (labels_SV * log_probs_SV).sum(1) + (1 - share) * true_P[taught_P]
+    known_S = log_probs_SV.masked_fill(labels_SV == 0, -torch.inf).logsumexp(1)
+    return -(taught_S - (1 - untaught_weight) * known_S).sum() - untaught_weight * true_P[~taught_P].sum()

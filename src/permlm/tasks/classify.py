@@ -29,8 +29,8 @@ _SHOWN_CLASSES = 8
 class Classify(TableTask):
     metric = "accuracy"
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def attach(self, model: Model) -> None:
+        super().attach(model)
         FormatError.require(self.labels, "this model's head has no labels to classify with")
 
     @classmethod

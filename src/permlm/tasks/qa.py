@@ -51,8 +51,8 @@ class Qa(Task[QaExample, QaItem]):
     options = ("span_head",)
     shares_passages = True
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def attach(self, model: Model) -> None:
+        super().attach(model)
         assert isinstance(model.head, SpanHead)
         self.head = model.head
         self._tokens = lru_cache(16)(self._tokenise)  # questions about one passage come together

@@ -45,8 +45,8 @@ class Tag(Task[TagExample, TagItem]):
     metric = "f1"
     defaults: ClassVar = {"batch_size": 16, "epochs": 5, "seq_len": 512, "fast_head": True}
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def attach(self, model: Model) -> None:
+        super().attach(model)
         assert isinstance(model.head, TokenHead)
         self.labels = list(map(standard_tags(self.labels).__getitem__, self.labels))
         self.head, self.scheme = model.head, scheme_of(self.labels)

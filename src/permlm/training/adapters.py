@@ -8,10 +8,9 @@ from permlm.formats.loading import load_model, load_unmerged
 from permlm.model.adapters import add_adapters
 from permlm.settings import FinetuneOptions, PretrainOptions
 from permlm.training.run import Run
-from permlm.training.world import World
 
 
-def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, run: Run, world: World) -> Unmerged:
+def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, run: Run) -> Unmerged:
     """The model that a run starts from."""
     if isinstance(start, Model):
         weights = {name: weight.to("cpu", copy=True) for name, weight in start.weights().items()}
@@ -19,7 +18,7 @@ def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, r
         return Unmerged(model, frozen=weights, base_pretraining=model.pretraining)
     if options.lora:
         found = load_unmerged(start, options.revision, options.lora, run.folder, run.stored("base model"))
-        world.first(lambda: None if run.started else keep_base(found, run.folder))
+        run.world.first(lambda: None if run.started else keep_base(found, run.folder))
         return found
     model = load_model(start, options.revision)
     return Unmerged(model, base_pretraining=model.pretraining)

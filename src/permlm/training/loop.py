@@ -1,4 +1,4 @@
-"""The one training loop: resume, then update, evaluate, log and save until the plan is done."""
+"""The one training loop: resume, then update, evaluate, log and save until the run is done."""
 
 import math
 import signal
@@ -22,12 +22,11 @@ from permlm.training.checkpoints import (
     read_checkpoint,
     write_checkpoint,
 )
+from permlm.training.config import TrainingConfig
 from permlm.training.job import Job
 from permlm.training.metrics_log import MetricsLog
-from permlm.training.plan import Plan
 from permlm.training.run import Run
 from permlm.training.updater import Updater
-from permlm.training.world import World
 
 _SAVE_SECONDS = 60
 _SAVE_SHARE = 0.05  # the most of a run's time that default checkpoints take
@@ -42,15 +41,15 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def train(job: Job, plan: Plan, run: Run, world: World) -> Counters:
+def train(job: Job, config: TrainingConfig, run: Run) -> Counters:
     """Train, or go on training, and leave the model in the run's folder."""
     folder, run.worth_keeping = run.folder, True
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
         stack.enter_context(
-            wrapped_layers(job.model.network, job.model.dtype, compile=plan.compile, recompute=plan.recompute)
+            wrapped_layers(job.model.network, job.model.dtype, compile=config.compile, recompute=config.recompute)
         )
-        loop = _Loop(job, plan, run, world)
+        loop = _Loop(job, config, run)
         stack.callback(loop.close)
         if loop.progress >= 1:
             say(f"{folder} is finished, at step {loop.counters.step:,}. More --steps, --epochs or --minutes extend it")
@@ -65,14 +64,14 @@ def describe_results(results: dict[str, float]) -> str:
 
 
 class _Loop:
-    def __init__(self, job: Job, plan: Plan, run: Run, world: World) -> None:
-        folder = run.folder
-        self.job, self.plan, self.folder, self.world = job, plan, folder, world
-        self.updater, self.counters = Updater(job, plan, world), Counters()
+    def __init__(self, job: Job, config: TrainingConfig, run: Run) -> None:
+        folder, world = run.folder, run.world
+        self.job, self.config, self.folder, self.world = job, config, folder, world
+        self.updater, self.counters = Updater(job, config, world), Counters()
         if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
             self.counters, tensors = read_checkpoint(checkpoint, job.memory_key)
             self.updater.restore(tensors)
-        self.metrics_log = MetricsLog(folder, self.counters.step, plan.tensorboard) if world.rank == 0 else None
+        self.metrics_log = MetricsLog(folder, self.counters.step, config.tensorboard) if world.rank == 0 else None
         self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
         if world.first(lambda: run.is_outdated):
             if checkpoint and job.mem_len:
@@ -83,10 +82,10 @@ class _Loop:
 
     @property
     def progress(self) -> float:
-        return self.plan.progress(self.counters.step, self.counters.seconds)
+        return self.config.progress(self.counters.step, self.counters.seconds)
 
     def run(self) -> None:
-        counters, plan = self.counters, self.plan
+        counters, config = self.counters, self.config
         if counters.step:
             say(f"Resuming {self.folder} from step {counters.step:,}")
         elif before := self.job.baseline(self.world):
@@ -97,7 +96,7 @@ class _Loop:
             origin = time.perf_counter() - counters.seconds
             while self.progress < 1:
                 earlier = self.progress
-                update = self.updater.update(counters.step, plan.rate_factor(counters.step, counters.seconds))
+                update = self.updater.update(counters.step, config.rate_factor(counters.step, counters.seconds))
                 # The first process keeps the time for all, so that all take the same turns.
                 clock = time.perf_counter() - origin if self.world.rank == 0 else 0.0
                 counters.seconds, n_signals = self.world.sum(clock, len(caught))
@@ -108,7 +107,7 @@ class _Loop:
                 meter.show(self._status(update.loss), self.progress)
 
                 results = self._evaluate() if self._evaluation_is_due(earlier) else {}
-                if results or counters.step % plan.log_every == 0:
+                if results or counters.step % config.log_every == 0:
                     self._log(results)
                 if n_signals or self._save_is_due():
                     self._save()
@@ -117,17 +116,21 @@ class _Loop:
                     raise Stopped(caught[0] if caught else signal.SIGTERM)
 
     def _evaluation_is_due(self, earlier_progress: float) -> bool:
-        if self.plan.eval_every:
-            return self.progress >= 1 or self.counters.step % self.plan.eval_every == 0
+        if self.config.eval_every:
+            return self.progress >= 1 or self.counters.step % self.config.eval_every == 0
         # A short run is not worth evaluating often.
-        count = min(self.plan.n_evaluations, max(1, self.plan.steps // 10) if self.plan.steps else 1000)
+        count = min(self.config.n_evaluations, max(1, self.config.steps // 10) if self.config.steps else 1000)
         return int(self.progress * count) > int(earlier_progress * count)
 
     def _save_is_due(self) -> bool:
         counters = self.counters
         if self.progress >= 1 or (self.job.best_by and counters.best_step == counters.step):
             return True
-        return counters.step % self.plan.save_every == 0 if self.plan.save_every else counters.seconds >= self.next_save
+        return (
+            counters.step % self.config.save_every == 0
+            if self.config.save_every
+            else counters.seconds >= self.next_save
+        )
 
     def _evaluate(self) -> dict[str, float]:
         counters, key = self.counters, self.job.best_by or "loss"

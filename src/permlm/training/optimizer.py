@@ -8,32 +8,32 @@ import torch
 from torch import Tensor
 
 from permlm.engine.model import Model
+from permlm.training.config import TrainingConfig
 from permlm.training.muon import Muon
-from permlm.training.plan import Plan
 
 ADAMW_SHARE = 0.3  # of Muon's rate, for the weights that Muon leaves to AdamW
 MAX_GRADIENT_NORM = 1.0
 
 
 class Optimizer:
-    def __init__(self, model: Model, plan: Plan) -> None:
+    def __init__(self, model: Model, config: TrainingConfig) -> None:
         self.parameters = {name: weight for name, weight in model.modules().named_parameters() if weight.requires_grad}
         grouped = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_matrix = parameter.ndim == 2 and name.endswith(".weight")
-            by_muon = plan.optimizer == "muon" and is_matrix and name.startswith("network.layers.")
-            rate = plan.lr * plan.layer_decay ** _depth(name, model.network.config.n_layers)
-            if plan.head_lr and name.startswith("task."):
-                rate = plan.head_lr
-            if plan.optimizer == "muon" and not by_muon:
+            by_muon = config.optimizer == "muon" and is_matrix and name.startswith("network.layers.")
+            rate = config.lr * config.layer_decay ** _depth(name, model.network.config.n_layers)
+            if config.head_lr and name.startswith("task."):
+                rate = config.head_lr
+            if config.optimizer == "muon" and not by_muon:
                 rate *= ADAMW_SHARE
-            grouped[by_muon, rate, plan.weight_decay * is_matrix].append(parameter)
+            grouped[by_muon, rate, config.weight_decay * is_matrix].append(parameter)
         groups: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
         for (by_muon, rate, decay), members in grouped.items():
             groups[by_muon].append({"params": members, "lr": rate, "peak": rate, "weight_decay": decay})
         in_half = model.network.device.type == "cuda" and model.dtype in (torch.bfloat16, torch.float16)
         self.parts: list[torch.optim.Optimizer] = [
-            *([torch.optim.AdamW(groups[False], betas=(0.9, plan.adam_beta2), fused=True)] if groups[False] else []),
+            *([torch.optim.AdamW(groups[False], betas=(0.9, config.adam_beta2), fused=True)] if groups[False] else []),
             *([Muon(groups[True], torch.bfloat16 if in_half else torch.float32)] if groups[True] else []),
         ]
         # PyTorch's own first scale overflows, which would cost a short run its first steps.

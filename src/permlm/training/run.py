@@ -27,13 +27,15 @@ from permlm.training.world import World
 # were trained over its model had no copy of it.
 FORMAT_VERSION = 3
 _LOCK = ".lock"
-_FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model")
+_FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model", "order function")
 _MADE_BEFORE_TRAINING = (KEPT_BASE, RUN_FILE, _LOCK)
 
 
 class Run:
-    def __init__(self, folder: Path, command: str) -> None:
-        self.folder, self.command = folder, command
+    """All processes call `bind`, `choose` and `precision` together, and only the first one writes."""
+
+    def __init__(self, folder: Path, command: str, world: World | None = None) -> None:
+        self.folder, self.command, self.world = folder, command, world or World()
         self.worth_keeping = (folder / RUN_FILE).exists()
 
     @property
@@ -42,15 +44,26 @@ class Run:
 
     def bind(self, identity: dict[str, Any]) -> None:
         """Record settings and fingerprints; once the run has a checkpoint, refuse any that differ."""
+        self.world.first(lambda: self._bind(identity))
+
+    def choose(self, name: str, value: Any) -> Any:
+        """Record a choice that permlm makes for a new run. A run that has started keeps the one that it recorded."""
+        if self.world.first(lambda: self.started):
+            return self.stored(name)
+        self.bind({name: value})
+        return value
+
+    def _bind(self, identity: dict[str, Any]) -> None:
         header, identity = self._header(), json.loads(json.dumps(identity))
         for name, value in identity.items() if self.started else []:
             before = header["identity"].get(name)
             if name == "network" and isinstance(before, dict):
                 value = {field: value.get(field) for field in before}
             if before != value:
-                change = f"its {name} has changed" if name in _FINGERPRINTS else ""
+                was, now = ("not given" if x is None else x for x in (before, value))
+                change = f"{flag(name)} was {was}, and is now {now}"
                 raise SettingsError(
-                    f"cannot resume {self.folder}: {change or f'{flag(name)} was {before}, and is now {value}'}. "
+                    f"cannot resume {self.folder}: {f'its {name} has changed' if name in _FINGERPRINTS else change}. "
                     "Use the earlier settings and files; or, to start again, remove that folder or give another --out"
                 )
         if not self.started:
@@ -65,6 +78,9 @@ class Run:
 
     def precision(self, options: TrainingOptions, device: torch.device) -> Any:
         """The one that was given; or else the one in which it stopped, or for a new run the device's best."""
+        return self.world.first(lambda: self._precision(options, device))
+
+    def _precision(self, options: TrainingOptions, device: torch.device) -> Any:
         header = self._header()
         earlier = header.get("precision", "fp32")
         precision = options.precision or (earlier if self.started else training_precision(device))
@@ -130,7 +146,7 @@ class Run:
             raise StorageError(f"another run is using {folder}; wait for it, or choose another --out") from error
         except OSError as error:
             raise StorageError(f"cannot write {folder}: {error.strerror}") from error
-        self.bind({})
+        self._bind({})
         FormatError.require(
             saved_steps(folder) or not self.started,
             f"{folder} has a model but no checkpoint to resume from; use it as the MODEL of a run with a new --out",
@@ -145,7 +161,7 @@ def _pieces(tokenizer: Tokenizer) -> list[str]:
 @contextmanager
 def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
     """Hold the folder for this run. A new run that is refused before it trains leaves nothing behind."""
-    run, lock = Run(folder, command), filelock.FileLock(folder / _LOCK)
+    run, lock = Run(folder, command, world), filelock.FileLock(folder / _LOCK)
     try:
         is_new = world.first(lambda: run._claim(lock))
         try:

@@ -16,9 +16,9 @@ from permlm.errors import SettingsError, TrainingError
 from permlm.kernels.cuda import graphs
 from permlm.model.memory import Memory
 from permlm.training.checkpoints import MEMORY
+from permlm.training.config import TrainingConfig
 from permlm.training.job import Job, TrainingBatch
 from permlm.training.optimizer import Optimizer
-from permlm.training.plan import Plan
 from permlm.training.replay import ReplayedPasses
 from permlm.training.world import World
 
@@ -32,24 +32,25 @@ class Update(NamedTuple):
 
 
 class Updater:
-    def __init__(self, job: Job, plan: Plan, world: World) -> None:
+    def __init__(self, job: Job, config: TrainingConfig, world: World) -> None:
         SettingsError.require(
-            plan.batch_size >= world.size, f"--batch-size {plan.batch_size} is too few rows for {world.size} processes"
+            config.batch_size >= world.size,
+            f"--batch-size {config.batch_size} is too few rows for {world.size} processes",
         )
-        self.job, self.plan, self.world = job, plan, world
+        self.job, self.config, self.world = job, config, world
         network = job.model.network
-        self.device, self.rows = network.device, world.share(plan.batch_size)
+        self.device, self.rows = network.device, world.share(config.batch_size)
         job.model.in_training = True
         if job.model.base is not None:
             job.model.cast_frozen_layers()
-        self.optimizer = Optimizer(job.model, plan)
+        self.optimizer = Optimizer(job.model, config)
         self.memory = Memory.empty(network.config, len(self.rows), job.mem_len, self.device) if job.mem_len else None
         self.module: torch.nn.Module = job
         if world.size > 1:
             # Looking for unused weights also keeps the buckets, and so the order of sums, the same after a resume.
             self.module = DistributedDataParallel(job, find_unused_parameters=True)
-        replays = plan.compile and job.has_fixed_shapes and world.size == 1 and graphs.can_record(self.device)
-        self.replayed = ReplayedPasses(job, self.optimizer) if replays and not plan.recompute else None
+        replays = config.compile and job.has_fixed_shapes and world.size == 1 and graphs.can_record(self.device)
+        self.replayed = ReplayedPasses(job, self.optimizer) if replays and not config.recompute else None
         # A CPU has no idle cores to work ahead with.
         self.prefetcher = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[tuple[range, TrainingBatch]]]] = {}
@@ -60,7 +61,7 @@ class Updater:
         """Take the update that follows `step` finished ones."""
         batches = self._take_batches(step)
         weight, n_tokens = self.world.sum(sum(x.weight for _, x in batches), sum(x.n_tokens for _, x in batches))
-        seed = np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]
+        seed = np.random.SeedSequence([self.config.seed, step, self.world.rank]).generate_state(1)[0]
         seed_generators(int(seed), self.device)
         total, memories = torch.zeros((), device=self.device), []
         for rows, batch in batches:
@@ -96,9 +97,9 @@ class Updater:
         return ready.result()
 
     def _make_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:
-        config = self.job.model.network.config
-        row_states = self.job.row_tokens(step) * config.width * config.n_layers
-        size = self.plan.micro_batch or max(1, _MICRO_BATCH_STATES[self.device.type] // row_states)
+        shape = self.job.model.network.config
+        row_states = self.job.row_tokens(step) * shape.width * shape.n_layers
+        size = self.config.micro_batch or max(1, _MICRO_BATCH_STATES[self.device.type] // row_states)
         parts = [self.rows[start : start + size] for start in range(0, len(self.rows), size)]
         return [(rows, self.job.make_batch(step, rows)) for rows in parts]
 

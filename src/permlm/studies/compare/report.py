@@ -2,6 +2,7 @@
 
 import io
 from html import escape
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 
 from permlm.storage import staged
 from permlm.studies.compare.evaluation import LEFT_ONLY, TITLES, SharedEvaluation
-from permlm.studies.compare.results import TASK, Cell, Comparison, Trial
+from permlm.studies.compare.results import SPANS, TASK, Cell, Comparison, Trial
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555"]
 _STYLE = """
@@ -36,7 +37,7 @@ def write_report(comparison: Comparison, evaluation: SharedEvaluation, path: Pat
     spread = f"the mean ± the standard deviation over {n_seeds} seeds" if n_seeds > 1 else "from one seed"
     legend = " ".join(
         f'<span><i style="background: {colour}"></i>{escape(title)}</span>'
-        for title, colour in zip(groups, _COLOURS, strict=False)
+        for title, colour in zip(groups, cycle(_COLOURS))
     )
     curves = [_figure(title, comparison, f"valid_{name}", comparison.unigram[name]) for name, title in TITLES.items()]
     curves.append(_figure("Training loss (not comparable)", comparison, "loss", None))
@@ -47,12 +48,15 @@ def write_report(comparison: Comparison, evaluation: SharedEvaluation, path: Pat
     )
     task = """<dt>Fine-tuned</dt><dd>Higher is better. Each model is fine-tuned with attention in both directions, and
 scored on a test file that plays no part in training it or in picking its checkpoint.</dd>"""
+    spans_entry = """<dt>Spans in random order</dt><dd>A sixth of a window's tokens, in spans of whole words,
+predicted in a random order. This is the held-out loss of pretraining.</dd>"""
+    compared = "Orders" if SPANS in comparison.columns else "Objectives"
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>permlm: three objectives compared</title><link rel="icon" href="data:,"><style>{_STYLE}</style></head><body>
-<h1>Three objectives compared</h1>
-<p>Permutation (plm), left-to-right (clm) and masked (mlm) modelling, with the same tokenizer, network size and number
-of training tokens. Losses are in nats a token on held-out text, so lower is better. Figures are {spread}, and each
+<title>permlm: {compared} compared</title><link rel="icon" href="data:,"><style>{_STYLE}</style></head><body>
+<h1>{compared} compared</h1>
+<p>plm is permutation modelling, clm left-to-right and mlm masked modelling. All runs have the same tokenizer, network
+size and steps. Losses are in nats a token on held-out text, so lower is better. Figures are {spread}, and each
 column's best mean is bold.</p>
 <div class="wide">{_table(comparison)}</div>
 <h2>During training</h2>
@@ -68,7 +72,7 @@ it ({counts["left_to_right"]}). An mlm model was not trained for this, and has t
 right side.</dd>
 <dt>{TITLES["joint_gap"]}</dt><dd>The middle tokens together, given both sides ({counts["joint_gap"]}). A plm model
 takes one pass. In one pass an mlm model has to treat them as independent.</dd>
-{task if comparison.task_metric else ""}</dl>
+{spans_entry if SPANS in comparison.columns else ""}{task if comparison.task_metric else ""}</dl>
 <h2>Settings</h2>
 <table class="settings">{settings}</table>
 </body></html>
@@ -108,7 +112,7 @@ def _figure(title: str, comparison: Comparison, key: str, unigram: float | None)
     with matplotlib.rc_context(style):
         figure = Figure(figsize=(5.2, 3.2), layout="constrained")
         axes = figure.add_subplot(xlabel="training tokens", ylabel="nats a token")
-        for trials, colour in zip(comparison.by_variant().values(), _COLOURS, strict=False):
+        for trials, colour in zip(comparison.by_variant().values(), cycle(_COLOURS)):
             cannot = key not in trials[0].log[-1]
             tokens, values = _series(trials, key + LEFT_ONLY * cannot)
             marker = "." if len(tokens) <= 20 else None

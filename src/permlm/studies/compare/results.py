@@ -9,6 +9,7 @@ from permlm.studies.compare.evaluation import INDEPENDENT, LEFT_ONLY, TITLES
 from permlm.studies.compare.variants import Variant
 
 TASK = "task"
+SPANS = "spans"  # pretraining's own held-out loss, which can be compared only among runs of one objective
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Comparison:
 
     @property
     def columns(self) -> dict[str, str]:
-        return TITLES | ({TASK: f"Fine-tuned {self.task_metric}"} if self.task_metric else {})
+        spans = {SPANS: "Spans in random order"} if SPANS in self.unigram else {}
+        return TITLES | spans | ({TASK: f"Fine-tuned {self.task_metric}"} if self.task_metric else {})
 
     def by_variant(self) -> dict[str, list[Trial]]:
         groups: dict[str, list[Trial]] = {}
@@ -52,7 +54,7 @@ class Comparison:
     def table(self) -> dict[str, list[Cell]]:
         rows = {title: [_cell(trials, name) for name in self.columns] for title, trials in self.by_variant().items()}
         return rows | {
-            "unigram": [Cell(f"{self.unigram[name]:.3f}" if name in TITLES else "") for name in self.columns]
+            "unigram": [Cell(f"{self.unigram[name]:.3f}" if name in self.unigram else "") for name in self.columns]
         }
 
 

@@ -9,7 +9,7 @@ from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.engine.devices import find_device
 from permlm.errors import DataError, SettingsError
-from permlm.formats.loading import load_tokenizer
+from permlm.formats.loading import load_model, load_tokenizer
 from permlm.pretraining.data import Data
 from permlm.pretraining.prepare import open_source, origin_of
 from permlm.pretraining.pretrain import pretrain
@@ -17,14 +17,14 @@ from permlm.pretraining.run_tokens import RunTokens
 from permlm.settings import CompareOptions, DataOptions, EvaluateOptions, FinetuneOptions, PretrainOptions
 from permlm.studies.compare.evaluation import SharedEvaluation
 from permlm.studies.compare.report import write_report
-from permlm.studies.compare.results import TASK, Comparison, Trial
+from permlm.studies.compare.results import SPANS, TASK, Comparison, Trial
 from permlm.studies.compare.variants import Variant, recipe_of, shared_options, variants_of
 from permlm.tasks.common.finetune import finetune
-from permlm.tasks.common.registry import evaluate_task, read_examples, task_named
+from permlm.tasks.common.registry import TASKS, evaluate_task, read_examples
 from permlm.text.store import TokenStore
 from permlm.text.tokenizer import Tokenizer
+from permlm.training.config import read_options
 from permlm.training.metrics_log import read_rows
-from permlm.training.plan import read_options
 from permlm.training.run import Run, open_run
 from permlm.training.world import World
 
@@ -34,12 +34,12 @@ DEFAULT_STEPS = 500
 
 def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Comparison:
     options = read_options(CompareOptions, given)
-    variants = variants_of(options)
     _check(options)
+    variants, seq_len, tokenizer = _design(options)
     with open_run(out, "compare", World()) as run, RunTokens(run, options) as tokens:
-        store, valid = _stores(sources, tokens, options)
+        store, valid = _stores(sources, tokens, options, tokenizer)
         data = Data.of(store, valid)
-        evaluation = SharedEvaluation(data.held_out, store.tokenizer, recipe_of(variants[0].options).seq_len)
+        evaluation = SharedEvaluation(data.held_out, store.tokenizer, seq_len)
         held_out = {"valid": valid and [str(valid.folder)]}
         length: dict[str, Any] = {} if options.steps or options.epochs or options.minutes else {"steps": DEFAULT_STEPS}
         seeds = range(options.seed or 0, (options.seed or 0) + (options.seeds or 1))
@@ -55,14 +55,16 @@ def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Compari
                 # Minutes or epochs would give the variants unequal numbers of tokens, so the first sets the steps.
                 length = {"steps": trials[0].log[-1]["step"], "epochs": None, "minutes": None}
 
-        settings: dict[str, Any] = {"corpus": " ".join(sources), "size": "tiny", "recipe": "fast"}
+        settings: dict[str, Any] = {"corpus": " ".join(sources), "recipe": "fast"}
+        settings |= {} if options.init or options.width else {"size": "tiny"}
         settings |= shared_options(options) | {"seed": ", ".join(map(str, seeds)), "steps": length["steps"]}
         settings |= {"tokens read by each run": trials[0].log[-1]["n_tokens"], "tokens to train on": len(data.training)}
         settings |= {"tokens held out": len(data.held_out), "vocabulary": store.tokenizer.vocab_size}
         settings |= {name: value for name, value in options.given().items() if name.startswith("task")}
-        metric = task_named(options.task).metric if options.task else None
+        metric = TASKS[options.task].metric if options.task else None
         unigram = data.unigram(store.tokenizer.vocab_size)
-        comparison = Comparison(trials, evaluation.unigram(unigram), settings, metric)
+        spans = {SPANS: trials[0].log[-1]["valid_unigram_loss"]} if options.order else {}
+        comparison = Comparison(trials, evaluation.unigram(unigram) | spans, settings, metric)
         write_report(comparison, evaluation, out / REPORT)
     say(f"\nThe report is {out / REPORT}")
     return comparison
@@ -77,21 +79,30 @@ def _check(options: CompareOptions) -> None:
     find_device(options.device)
     if options.task:
         for data in (options.task_data, options.task_test):
-            read_examples(task_named(options.task), str(data), DataOptions(**_columns(options)), None)
+            read_examples(TASKS[options.task], str(data), DataOptions(**_columns(options)), None)
+
+
+def _design(options: CompareOptions) -> tuple[list[Variant], int, Tokenizer | None]:
+    """The runs, their window, and their tokenizer unless one is to be learned."""
+    init = load_model(options.init, options.revision) if options.init else None
+    variants = variants_of(options, init)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else init.tokenizer if init else None
+    return variants, recipe_of(variants[0].options, init).seq_len, tokenizer
 
 
 def _columns(options: CompareOptions) -> dict[str, Any]:
     return {"text": options.text, "label": options.label}
 
 
-def _stores(sources: Sequence[str], tokens: RunTokens, options: CompareOptions) -> tuple[TokenStore, TokenStore | None]:
+def _stores(
+    sources: Sequence[str], tokens: RunTokens, options: CompareOptions, tokenizer: Tokenizer | None
+) -> tuple[TokenStore, TokenStore | None]:
     valid = open_source(options.valid, options) if options.valid else None
     store = open_source(sources, options, without=valid)
     if isinstance(store, TokenStore):
         asks = options.tokenizer or options.vocab_size or options.characters
         SettingsError.require(not asks, f"{store.folder} has its tokenizer already; leave out the flags for one")
     else:
-        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
         for run in _runs(tokens.run.folder):
             tokenizer = tokenizer and run.kept_tokenizer(tokenizer)
         store = _tokenised(store, tokens, "data", "data", tokenizer)
@@ -128,12 +139,13 @@ def _trial(
         own.steps in (None, log[-1]["step"]),
         f"{folder} has been trained for {log[-1]['step']:,} steps already; give --steps {log[-1]['step']} or more",
     )
-    scores = evaluation.measure(model)
+    scores = evaluation.measure(model) | ({SPANS: log[-1]["valid_loss"]} if options.order else {})
     if options.task:
         given = {"seed": own.seed, "epochs": options.task_epochs, "device": own.device, "precision": own.precision}
         tuning = FinetuneOptions.of(given | _columns(options))
         # Named after the step, so that longer pretraining is fine-tuned anew.
-        tuned = finetune(str(folder), str(options.task_data), options.task, folder / f"task-{log[-1]['step']}", tuning)
+        task, tuned_folder = TASKS[options.task], folder / f"task-{log[-1]['step']}"
+        tuned = finetune(str(folder), str(options.task_data), task, tuned_folder, tuning)
         results = evaluate_task(tuned, [str(options.task_test)], EvaluateOptions(**_columns(options)))
-        scores[TASK] = results[task_named(options.task).metric]
+        scores[TASK] = results[task.metric]
     return Trial(variant, own.seed or 0, scores, log)

@@ -3,9 +3,12 @@
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from permlm.engine.model import Model
 from permlm.errors import SettingsError
-from permlm.pretraining.recipes import Recipe, choose_recipe, new_network
-from permlm.settings import CompareOptions, PrepareOptions, PretrainOptions
+from permlm.pretraining.config import PretrainConfig
+from permlm.pretraining.recipes import Mix, Recipe
+from permlm.pretraining.start import continued_model, converted
+from permlm.settings import CompareOptions, PrepareOptions, PretrainOptions, RecipeOptions
 
 
 class Variant(NamedTuple):
@@ -15,34 +18,40 @@ class Variant(NamedTuple):
 
     @property
     def objective(self) -> str:
-        return self.options.get("objective", "plm")
+        return self.options["objective"]
 
 
-def recipe_of(options: dict[str, Any]) -> Recipe:
+def recipe_of(options: dict[str, Any], init: Model | None = None) -> Recipe:
     """It also refuses what cannot be trained."""
     checked = PretrainOptions.of(options)
-    return choose_recipe(checked, new_network(checked, vocab_size=1, mask_id=0), None)
+    recipe = PretrainConfig.of(checked, init and converted(continued_model(init, checked), checked)).recipe
+    if recipe.order:
+        recipe.order.fingerprint(recipe.seq_len)  # which tries the function
+    return recipe
 
 
 def shared_options(options: CompareOptions) -> dict[str, Any]:
     """The text is prepared once, so the runs need none of those options."""
-    names = {field.name for field in fields(PretrainOptions)} - {field.name for field in fields(PrepareOptions)}
+    names = {field.name for field in fields(RecipeOptions)} - {field.name for field in fields(PrepareOptions)}
     return {name: value for name, value in options.given().items() if name in names - {"valid", "config"}}
 
 
-def variants_of(options: CompareOptions) -> list[Variant]:
-    shared = shared_options(options)
-    recipe = recipe_of(shared)
-    changes = [
-        Variant("plm", "plm", {}),
+def variants_of(options: CompareOptions, init: Model | None = None) -> list[Variant]:
+    shared = shared_options(options) | {"objective": "plm"}
+    changes = [Variant("plm", "plm", {})]
+    for order in dict.fromkeys(options.order or []):
+        changes.append(Variant(f"plm-order-{order.replace(':', '-')}", f"plm, {order}", {"order": order}))
+    if not options.order:
+        no_conversion = dict.fromkeys(field.name for field in fields(Mix))
         # Reversed rows would spend half of its training on a direction in which it is never asked.
-        Variant("clm", "clm", {"objective": "clm", "reversed_rows": False}),
-        Variant("mlm", "mlm", {"objective": "mlm"}),
-        *(_ablation(name, recipe, options) for name in dict.fromkeys(options.ablate or [])),
-    ]
+        changes.append(Variant("clm", "clm", no_conversion | {"objective": "clm", "reversed_rows": False}))
+        if not (init and init.tokenizer.special.layout == "decoder"):  # which has no mask token
+            changes.append(Variant("mlm", "mlm", no_conversion | {"objective": "mlm"}))
+    recipe = recipe_of(shared, init)
+    changes += [_ablation(name, recipe, options) for name in dict.fromkeys(options.ablate or [])]
     variants = [variant._replace(options=shared | variant.options) for variant in changes]
     for variant in variants:
-        recipe_of(variant.options)
+        recipe_of(variant.options, init)
     return variants
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,19 +23,19 @@ from permlm.formats.loading import load_model, load_tokenizer
 from permlm.model.heads import HeadConfig, make_head
 from permlm.pretraining.recipes import new_network
 from permlm.pretraining.start import look_at_neighbours, new_model
-from permlm.settings import FinetuneOptions, PretrainOptions, TaskName, check_choice, flag
-from permlm.tasks.common.job import FinetuningJob
-from permlm.tasks.common.registry import distinct_texts, read_examples, task_named
+from permlm.settings import FinetuneOptions, PretrainOptions, flag
+from permlm.tasks.common.finetuning_job import FinetuningJob
+from permlm.tasks.common.registry import TASKS, distinct_texts, read_examples, stored_name
 from permlm.tasks.common.task import Example, Task
 from permlm.text.unknown import report_unknown
 from permlm.text.vocabulary import learn_tokenizer
 from permlm.training.adapters import adapt, open_start
 from permlm.training.checkpoints import Counters
-from permlm.training.in_memory import NOTHING, InMemory
+from permlm.training.config import TrainingConfig
+from permlm.training.in_memory import NOTHING, InMemory, describe
 from permlm.training.loop import describe_results, train
-from permlm.training.plan import Plan
 from permlm.training.run import Run, open_run
-from permlm.training.world import World, join_world, training_device
+from permlm.training.world import join_world, training_device
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 100  # a small data set gets more epochs by default
@@ -44,22 +44,21 @@ _RATES = {128: 1e-3, 256: 4e-4, 512: 1e-4, 768: 4e-5, math.inf: 2e-5}  # up to e
 
 
 def finetune(
-    name: str | None, data: Source, task_name: TaskName, out: Path, options: FinetuneOptions, given: InMemory = NOTHING
+    name: str | None, data: Source, task: Task, out: Path, options: FinetuneOptions, given: InMemory = NOTHING
 ) -> Model:
-    _check(name, task_name, options)
+    _check(name, task, options)
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device), open_run(out, "finetune", world) as run:
         seed_generators(options.seed or 0, device)
-        precision = world.first(lambda: run.precision(options, device))
-        kind = task_named(task_name)
-        job, plan, fingerprints = _set_up(name, data, given, kind, options, run, world, device, precision)
-        world.first(lambda: run.bind({"task": task_name} | job.model.card["settings"] | fingerprints))
-        _conclude(train(job, plan, run, world), out)
-    return load_model(str(out.resolve())).place(device, options.precision)
+        precision = run.precision(options, device)
+        job, training, fingerprints = _set_up(name, data, given, task, options, run, device, precision)
+        task_name = next((key for key, built_in in TASKS.items() if task is built_in), describe(task))
+        run.bind({"task": task_name} | job.model.card["settings"] | fingerprints)
+        _conclude(train(job, training, run), out)
+    return replace(load_model(str(out.resolve())), task=task).place(device, options.precision)
 
 
-def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> None:
-    check_choice("task", task_name, TaskName)
+def _check(name: str | None, task: Task, options: FinetuneOptions) -> None:
     SettingsError.require(
         (name is None) != (options.size is None), "give either a MODEL, or --size to train a new network"
     )
@@ -68,28 +67,29 @@ def _check(name: str | None, task_name: TaskName, options: FinetuneOptions) -> N
         SettingsError.require(
             name is None or not is_vocabulary, f"{flag(option)} goes with --size; a MODEL has its tokenizer"
         )
-        tasks = [other for other in get_args(TaskName) if option in task_named(other).options]
-        SettingsError.require(task_name in tasks or not tasks, f"{flag(option)} is only for --task {', '.join(tasks)}")
+        tasks = [key for key, other in TASKS.items() if option in other.options]
+        SettingsError.require(
+            option in task.options or not tasks, f"{flag(option)} is only for --task {', '.join(tasks)}"
+        )
 
 
 def _set_up(
     name: str | None,
     data: Source,
     given: InMemory,
-    kind: type[Task],
+    task: Task,
     options: FinetuneOptions,
     run: Run,
-    world: World,
     device: torch.device,
     precision: str,
-) -> tuple[FinetuningJob, Plan, dict[str, Any]]:
-    examples, rng = read_examples(kind, data, options, None), np.random.default_rng(options.seed or 0)
+) -> tuple[FinetuningJob, TrainingConfig, dict[str, Any]]:
+    examples, rng = read_examples(task, data, options, None), np.random.default_rng(options.seed or 0)
     DataError.require(len(examples) > 1, f"{name_of(data)} has a single example, which is too few to train on")
-    start = open_start(given.model or name, options, run, world) if name else None
+    start = open_start(given.model or name, options, run) if name else None
     model = start.model if start else _untrained(examples, options, run)
     model.tokenizer = run.kept_tokenizer(model.tokenizer)
-    head = kind.new_head(examples, model, options)
-    seq_len = options.seq_len or min(window_of(model), kind.defaults["seq_len"])
+    head = replace(task.new_head(examples, model, options), task=stored_name(task))
+    seq_len = options.seq_len or min(window_of(model), task.defaults["seq_len"])
     SettingsError.require(
         8 <= seq_len <= longest_pass(model), f"--seq-len must be from 8 to {longest_pass(model)} for this model"
     )
@@ -106,34 +106,34 @@ def _set_up(
     if options.max_examples and options.max_examples < n_read:
         examples = [examples[index] for index in sorted(rng.permutation(n_read)[: options.max_examples])]
     if (valid := (options.valid or None) if given.valid is None else given.valid) is not None:
-        held_out = read_examples(kind, valid, options, model.head.config)
+        held_out = read_examples(task, valid, options, model.head.config)
     else:
-        examples, held_out = _hold_out(examples, kind.shares_passages, rng)
+        examples, held_out = _hold_out(examples, task.shares_passages, rng)
     say(
         f"Read {n_read:,} examples from {name_of(data)}: training on {len(examples):,}, with {len(held_out):,} held out"
     )
     report_unknown(model.tokenizer, distinct_texts([*examples, *held_out]))
-    task = kind(model)
+    task = task.on(model)
     items = task.training_items(examples)
     DataError.require(items, f"{name_of(data)} has no example that can be trained on")
     task.announce_cuts()
 
-    batch_size = options.batch_size or min(kind.defaults["batch_size"], len(items))
+    batch_size = options.batch_size or min(task.defaults["batch_size"], len(items))
     job = FinetuningJob(task, items, held_out, batch_size, options.seed or 0)
-    plan = Plan.of(options, _defaults(job, options), job.steps_per_epoch)
-    # At the encoder's rate, a new head is slow to grow. A run that has started keeps its way.
-    has_fast_head = run.stored("fast head") if run.started else kind.defaults.get("fast_head") and not keeps_head
-    if has_fast_head:
-        plan = replace(plan, head_lr=max(plan.lr, min(10 * plan.lr, _FASTEST_HEAD)))
+    training = TrainingConfig.of(options, _defaults(job, options)).in_steps(job.steps_per_epoch)
+    # At the encoder's rate, a new head is slow to grow.
+    if run.choose("fast head", task.defaults.get("fast_head") and not keeps_head):
+        training = replace(training, head_lr=max(training.lr, min(10 * training.lr, _FASTEST_HEAD)))
     settings = {"model": name, "size": options.size, "seq_len": seq_len, "dropout": model.network.config.dropout}
     settings |= {"summary": head.summary, "truncate": bool(options.truncate), "span_head": options.span_head}
-    model.card = {"settings": settings | {"max_examples": options.max_examples, "lora": options.lora} | plan.fixed()}
+    model.card = {
+        "settings": settings | {"max_examples": options.max_examples, "lora": options.lora} | training.fixed()
+    }
     fingerprints: dict[str, Any] = {"data": _fingerprint(examples), "held-out data": _fingerprint(held_out)}
     fingerprints["base model"] = model.base and model.base.sha256
     fingerprints["tokenizer"] = model.tokenizer.fingerprint()
     fingerprints |= {"own head": True} if keeps_head and not run.started else {}
-    fingerprints |= {"fast head": True} if has_fast_head else {}
-    return job, plan, fingerprints | {"network": asdict(model.network.config)}
+    return job, training, fingerprints | {"network": asdict(model.network.config)}
 
 
 def _untrained(examples: Sequence[Example], options: FinetuneOptions, run: Run) -> Model:

@@ -34,8 +34,8 @@ class SequenceItem(Item):
 class SequenceTask(Task[ExampleT, SequenceItem]):
     options = ("summary", "truncate")
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def attach(self, model: Model) -> None:
+        super().attach(model)
         assert isinstance(model.head, SequenceHead)
         self.head = model.head
         self._n_cut_texts = self._n_cut_tokens = self._n_tokens = 0

@@ -1,9 +1,10 @@
 """What a fine-tuning task has to say: how to read examples, encode them, score them and decode them."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
@@ -62,7 +63,13 @@ class Task(ABC, Generic[ExampleT, ItemT]):
     options: ClassVar[tuple[str, ...]] = ()  # the fields of FinetuneOptions that not every task takes, and it does
     shares_passages: ClassVar[bool] = False  # then examples with the same first text are held out together
 
-    def __init__(self, model: Model) -> None:
+    def on(self, model: Model) -> Self:
+        """A copy that works with this model. Only `read` and `new_head` can be called without one."""
+        task = copy.copy(self)
+        task.attach(model)
+        return task
+
+    def attach(self, model: Model) -> None:
         assert model.head is not None
         self.model, self.tokenizer = model, model.tokenizer
         self.labels, self.settings = model.head.config.labels, model.head.config.settings

@@ -5,25 +5,25 @@ gets worse outside the corpus's domain. So wherever a teacher can answer, its di
 frozen base is one teacher, and `--teacher` may name a decoder as another.
 """
 
-import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.engine.model import Model
+from permlm.errors import SettingsError
 from permlm.model.memory import Memory
+from permlm.model.objectives import Objective
 from permlm.model.ranks import ranks_of
-from permlm.pretraining.distillation import distillation_loss
 from permlm.pretraining.heldout import HeldOut
-from permlm.pretraining.job import PretrainingJob
-from permlm.pretraining.spans import sentence_starts, word_starts
-from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher
-from permlm.pretraining.windows import LINE_SEARCH, Instance, Window, Windows
+from permlm.pretraining.pretraining_job import PretrainingJob
+from permlm.pretraining.recipes import Mix
+from permlm.pretraining.sampler import GOLDEN, LINE_SEARCH, Sampler, posed_batch, stacked_sample
+from permlm.pretraining.spans import choose_spans, choose_tokens, ends_line, sentence_starts, word_starts
+from permlm.pretraining.teachers import DecoderTeacher, MaskedTeacher, Teacher, distillation_loss
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.job import TrainingBatch
 from permlm.training.token_clipping import clipping_tokens
@@ -32,18 +32,6 @@ _TEXTS_IN_A_ROW = (1, 2, 2, 4, 4, 4, 8)
 _SHORTEST_TEXT = 12  # tokens
 _GAP_WEIGHT = 4  # of a target in a gap, of which there are few
 _LINE_SHARE, _SENTENCE_SHARE = 0.4, 0.5  # of the texts, by what they start with; the others start with any word
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-@dataclass(frozen=True)
-class Mix:
-    gap_share: float = 0.4  # of the rows; the others are open-ended
-    teacher_share: float = 0.7  # of a label, where a teacher gives one
-    token_clip: float | None = None  # the most that a token's gradient may be, over its text's median
-
-    def has_gaps(self, row: int) -> bool:
-        """The rows with gaps are evenly spaced."""
-        return math.ceil(round((row + 1) * self.gap_share, 6)) > math.ceil(round(row * self.gap_share, 6))
 
 
 @dataclass(frozen=True)
@@ -60,18 +48,22 @@ class MixedBatch(TrainingBatch):
 
 class ConversionJob(PretrainingJob):
     def __init__(
-        self, model: Model, windows: Windows, held_out: HeldOut, unigram: np.ndarray, mix: Mix, teachers: list[Teacher]
+        self, model: Model, sampler: Sampler, held_out: HeldOut, unigram: np.ndarray, mix: Mix, teachers: list[Teacher]
     ) -> None:
         """Of two teachers of one kind, the first serves."""
-        super().__init__(model, windows, held_out, unigram)
-        self.mix = mix
+        super().__init__(model, sampler, held_out, unigram)
+        self.mix, self.has_fixed_shapes = mix, False
+        SettingsError.require(
+            not teachers or type(self.objective).loss is Objective.loss,
+            f"{type(self.objective).__name__} has a loss of its own, which takes no teacher: give --teacher-share 0",
+        )
         self.gap_teacher = next((each for each in teachers if isinstance(each, MaskedTeacher)), None)
         self.open_teacher = next((each for each in teachers if isinstance(each, DecoderTeacher)), None)
 
     def make_batch(self, step: int, rows: range) -> MixedBatch:
         parts = []
         for has_gaps in (True, False):
-            numbers = [step * self.windows.n_rows + row for row in rows]
+            numbers = [step * self.sampler.n_rows + row for row in rows]
             if own := [number for number in numbers if self.mix.has_gaps(number) == has_gaps]:
                 parts.append(self._part(step, own, has_gaps))
         weight, n_tokens = sum(part.weight for part in parts), sum(part.n_tokens for part in parts)
@@ -79,15 +71,22 @@ class ConversionJob(PretrainingJob):
 
     def _part(self, step: int, numbers: list[int], has_gaps: bool) -> MixedBatch:
         """Each row's tokens are shared out among texts of one length, so nothing is spent on padding."""
-        windows, seq_len = self.windows, self.windows.recipe.seq_len
-        n_texts = int(np.random.default_rng([windows.seed, step, has_gaps]).choice(_TEXTS_IN_A_ROW))
+        sampler, seq_len = self.sampler, self.sampler.recipe.seq_len
+        n_texts = int(np.random.default_rng([sampler.seed, step, has_gaps]).choice(_TEXTS_IN_A_ROW))
         n_texts = max(1, min(n_texts, seq_len // _SHORTEST_TEXT))
-        instances = []
-        for number, text in product(numbers, range(n_texts)):
-            rng = np.random.default_rng([windows.seed, number, text, 0])
-            tokens = self._text(rng, number * max(_TEXTS_IN_A_ROW) + text)
-            instances.append((self._gaps if has_gaps else self._open_ended)(rng, tokens, seq_len // n_texts))
-        batch = windows.collate(instances)
+        is_text_T = np.ones(seq_len // n_texts, dtype=bool)
+        is_text_T[: len(sampler.before)] = False
+        if has_gaps and sampler.after:
+            is_text_T[-len(sampler.after) :] = False
+        texts, ranks, seeds = [], [], []
+        for number, index in product(numbers, range(n_texts)):
+            seeds.append((sampler.seed, number, index, 0))
+            rng = np.random.default_rng(seeds[-1])
+            text = self._text(rng, number * max(_TEXTS_IN_A_ROW) + index)
+            tokens, ranks_T = (self._gaps if has_gaps else self._open_ended)(rng, text, is_text_T)
+            texts.append(tokens)
+            ranks.append(ranks_T)
+        batch = posed_batch(stacked_sample(texts, ranks, is_text_T, [*seeds]), self.objective)
         weight = batch.weight * (_GAP_WEIGHT if has_gaps else 1)
         return MixedBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
 
@@ -96,39 +95,49 @@ class ConversionJob(PretrainingJob):
 
         Most texts start with a line or a sentence, as users' texts do.
         """
-        windows, tokenizer, kind = self.windows, self.windows.tokenizer, rng.random()
-        shift = np.random.default_rng(windows.seed).random()
-        start = int((shift + number * _GOLDEN) % 1 * len(windows.stream))
-        tokens = windows.stream.read(start, 2 * LINE_SEARCH + windows.recipe.seq_len)
+        sampler, tokenizer, kind = self.sampler, self.sampler.tokenizer, rng.random()
+        shift = np.random.default_rng(sampler.seed).random()
+        start = int((shift + number * GOLDEN) % 1 * len(sampler.stream))
+        tokens = sampler.stream.read(start, 2 * LINE_SEARCH + sampler.recipe.seq_len)
         ahead = tokens[:LINE_SEARCH]
-        if kind < _LINE_SHARE and (ends := windows.ends_line(ahead)).any():
+        if kind < _LINE_SHARE and (ends := ends_line(ahead, tokenizer)).any():
             return tokens[ends.argmax() + 1 :]
         if kind >= _LINE_SHARE + _SENTENCE_SHARE or not (starts := sentence_starts(ahead, tokenizer)).any():
             starts = word_starts(ahead, tokenizer)
         return _without_space(tokens[1 + starts[1:].argmax() :], tokenizer)
 
-    def _gaps(self, rng: np.random.Generator, text: np.ndarray, length: int) -> Instance:
-        """The j-th tokens of all gaps share the rank j, so one pass of a masked base labels a token of every gap."""
-        windows, recipe = self.windows, self.windows.recipe
-        window = windows.frame(text[: length - len(windows.before + windows.after)])
-        count = max(1, round(length * recipe.predict_fraction))
-        targets = np.sort(windows.draw_targets(rng, window, count))
-        ranks, kind = np.zeros(length, dtype=np.int64), rng.random()
+    def _gaps(self, rng: np.random.Generator, text: np.ndarray, is_text_T: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and ranks."""
+        sampler, recipe = self.sampler, self.sampler.recipe
+        tokens = np.array([*sampler.before, *text[: is_text_T.sum()], *sampler.after])
+        count = max(1, round(len(tokens) * recipe.predict_fraction))
+        if recipe.spans:
+            targets = np.sort(choose_spans(rng, word_starts(tokens, sampler.tokenizer), is_text_T, count))
+        else:
+            targets = np.sort(choose_tokens(rng, is_text_T, count))
+        if recipe.order:
+            return tokens, ranks_of(len(tokens), recipe.order(targets, rng))
+        # The j-th tokens of all gaps share the rank j, so one pass of a masked base labels a token of every gap.
+        ranks, is_forwards = np.zeros(len(tokens), dtype=np.int64), rng.random() < 0.7
         for gap in np.split(targets, np.flatnonzero(np.diff(targets) > 1) + 1):
-            order = gap if kind < 0.7 else rng.permutation(gap)
-            ranks[order] = np.arange(1, len(gap) + 1)
-        return Instance(window, ranks, targets)
+            ranks[gap if is_forwards else rng.permutation(gap)] = np.arange(1, len(gap) + 1)
+        return tokens, ranks
 
-    def _open_ended(self, rng: np.random.Generator, text: np.ndarray, length: int) -> Instance:
+    def _open_ended(
+        self, rng: np.random.Generator, text: np.ndarray, is_text_T: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Mostly from left to right, with or without a prompt; sometimes in the other orders that `score` offers."""
-        windows, kind = self.windows, rng.random()
-        tokens = np.array([*windows.before, *text[: length - len(windows.before)]])
+        sampler, length, kind = self.sampler, len(is_text_T), rng.random()
+        tokens = np.array([*sampler.before, *text[: is_text_T.sum()]])
         first = int(rng.integers(1, length // 2 + 1)) if rng.random() < 0.2 else 1
         order = targets = np.arange(first, length)
-        if kind < 0.12:
-            tokens[-1] = windows.tokenizer.special.line_end
+        if sampler.recipe.order:
+            order = sampler.recipe.order(targets, rng)
+        elif kind < 0.12:
             order = targets[::-1] if kind < 0.08 else rng.permutation(targets)
-        return Instance(Window(tokens, np.ones(length, dtype=bool)), ranks_of(length, order), targets)
+        if not np.array_equal(order, targets):  # only a whole text is ever scored in another order
+            tokens[-1] = sampler.tokenizer.special.line_end
+        return tokens, ranks_of(length, order)
 
     def forward(self, batch: TrainingBatch, memory: Memory | None) -> tuple[Tensor, Memory | None]:
         assert isinstance(batch, MixedBatch)
@@ -136,15 +145,15 @@ class ConversionJob(PretrainingJob):
 
     def _loss(self, batch: TrainingBatch) -> Tensor:
         assert isinstance(batch, MixedBatch)
-        counted_BP = batch.answers["counted"]
-        with clipping_tokens(self.model.network, self.mix.token_clip):
-            states_BPD, _ = self.model.target_states(batch.inputs)
-        log_probs_PV, truth_P = self.model.log_probs(states_BPD[counted_BP]), batch.answers["labels"][counted_BP]
+        network, labels_BP, counted_BP = self.model.network, batch.answers["labels"], batch.answers["counted"]
+        with clipping_tokens(network, self.mix.token_clip):
+            states_BPD, _ = self.objective.target_states(network, batch.inputs, self.model.tokenizer.special.mask)
         if teacher := self.gap_teacher if batch.has_gaps else self.open_teacher:
+            log_probs_PV, truth_P = self.model.log_probs(states_BPD[counted_BP]), labels_BP[counted_BP]
             taught_BP, labels_SV = teacher.teach(batch.inputs, counted_BP)
             loss = distillation_loss(log_probs_PV, truth_P, taught_BP[counted_BP], labels_SV, self.mix.teacher_share)
         else:
-            loss = F.nll_loss(log_probs_PV, truth_P, reduction="sum")
+            loss = self.objective.loss(network, states_BPD, labels_BP, counted_BP)
         return loss * (_GAP_WEIGHT if batch.has_gaps else 1)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -38,7 +38,7 @@ def _with_config(kind: type[Kind], options: Kind) -> Kind:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class TrainingConfig:
     batch_size: int
     optimizer: Literal["adamw", "muon"]
     lr: float
@@ -52,6 +52,7 @@ class Plan:
 
     # These may change when a run is resumed.
     steps: int | None = None
+    epochs: float | None = None  # until `in_steps`
     minutes: float | None = None
     micro_batch: int | None = None
     save_every: int | None = None
@@ -63,16 +64,15 @@ class Plan:
     tensorboard: bool = False
 
     @classmethod
-    def of(cls, options: TrainingOptions, defaults: dict[str, Any], steps_per_epoch: float) -> Self:
+    def of(cls, options: TrainingOptions, defaults: dict[str, Any]) -> Self:
         given = options.given()
         if any(name in given for name in DURATIONS):
             defaults = {name: value for name, value in defaults.items() if name not in DURATIONS}
         values = defaults | given
-        if "epochs" in values:
-            values["steps"] = math.ceil(values["epochs"] * steps_per_epoch)
-        plan = cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
-        SettingsError.require(plan.steps or plan.minutes, "give --steps, --epochs or --minutes")
-        return plan
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+
+    def in_steps(self, steps_per_epoch: float) -> Self:
+        return replace(self, epochs=None, steps=math.ceil(self.epochs * steps_per_epoch)) if self.epochs else self
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep."""
