@@ -2,11 +2,11 @@
 
 import json
 import re
+import sys
 import tracemalloc
 from pathlib import Path
 
-import numpy as npimport sys
-
+import numpy as np
 import pytest
 from helpers import close, from_hub, json_rows
 from seqeval.metrics import f1_score
