@@ -5,7 +5,7 @@ from contextlib import suppress
 import regex
 from matplotlib import font_manager
 
-from permlm.console import excerpt
+from permlm.messages import excerpt
 
 DEFAULT = "DejaVu Sans"  # comes with matplotlib
 

@@ -12,6 +12,7 @@ from permlm.engine.windows import closing, opening
 from permlm.errors import UnsupportedError
 from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
+from permlm.messages import arg
 from permlm.model.attention import Attention, AttentionLayout, gate_scores, sinusoid_index
 from permlm.model.cache import KeyValues
 from permlm.model.objectives import Objective
@@ -59,9 +60,8 @@ class Inspector:
         check_number("layer", self.layer, 1, config.n_layers)
         check_number("head", self.head, 1, config.n_heads)
         check_number("top", self.top, 1, min(20, self.model.tokenizer.vocab_size))
-        UnsupportedError.require(
-            self.second_segment is None or config.has_segments, "this model has no segments: leave out --second-segment"
-        )
+        if self.second_segment is not None and not config.has_segments:
+            raise UnsupportedError(f"this model has no segments: leave out {arg('second_segment')}")
 
     @classmethod
     def of(cls, model: Model, layer: int | None, head: int | None, top: int | None, second_segment: int | None) -> Self:

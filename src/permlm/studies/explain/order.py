@@ -10,8 +10,8 @@ import numpy as np
 import regex
 import torch
 
-from permlm.console import excerpt
 from permlm.errors import DataError, SettingsError
+from permlm.messages import arg, excerpt
 from permlm.model.ranks import TokenIndex, ranks_of, visible
 from permlm.settings import check_number
 from permlm.text.scripts import UNSPACED_CHARACTER, is_unspaced
@@ -83,7 +83,7 @@ def _indices(spelling: str, tokens: list[str]) -> list[int]:
     numbered = ", ".join(f"{number} {excerpt(token, 20)}" for number, token in enumerate(tokens, 1))
     SettingsError.require(
         sorted(indices) == list(range(len(tokens))),
-        f"--order {excerpt(spelling)} must give each position from 1 to {len(tokens)} once, with commas between. "
-        f"The tokens are {numbered}",
+        f"{arg('order')} {excerpt(spelling)} must give each position from 1 to {len(tokens)} once, "
+        f"with commas between. The tokens are {numbered}",
     )
     return indices

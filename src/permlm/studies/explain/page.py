@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from permlm.messages import arg
 from permlm.studies.explain.inspection import Inspection
 from permlm.studies.explain.order import Order
 
@@ -103,7 +104,7 @@ def _partial(order: Order) -> Section:
     cut = replace(order, cut=order.cut or length - math.ceil(length / 3))
     context = " ".join(cut.tokens[index] for index in sorted(cut.indices[: cut.cut]))
     lines = [f"The context, {context}, sees all of itself and is not predicted. These factors remain:"]
-    return Section(f"Partial prediction, with --cut {cut.cut}", lines + _product(cut), _streams(cut))
+    return Section(f"Partial prediction, with {arg('cut', cut.cut)}", lines + _product(cut), _streams(cut))
 
 
 def _neighbours(order: Order) -> Section:
@@ -162,7 +163,7 @@ def _model(found: Inspection) -> list[Section]:
     if "segment" not in found.terms:
         lines.append("Without relative positions, q and k carry position and segment themselves.")
     elif not found.terms["segment"].any():
-        lines.append("The text is one segment, so the segment term tells no keys apart; try --second-segment.")
+        lines.append(f"The text is one segment, so the segment term tells no keys apart; try {arg('second_segment')}.")
     return [
         Section("The model's predictions", predictions),
         Section(f"Attention in layer {found.layer}, head {found.head}", lines, grids),

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from rich.cells import cell_len
 
-from permlm.console import say
 from permlm.errors import UnsupportedError
+from permlm.messages import warn
 from permlm.storage import new_output
 from permlm.studies.explain.fonts import advice, fonts_for
 from permlm.studies.explain.page import Grid, Section
@@ -29,7 +29,7 @@ def draw_picture(page: Sequence[Section], path: Path) -> None:
     kind = path.suffix.lower()[1:]
     UnsupportedError.require(not missing or kind == "svg", f"cannot draw {path}: {advice(missing)}, or write an .svg")
     if missing:
-        say(f"Warning: {advice(missing)}. The SVG holds text, which a viewer draws with its own fonts")
+        warn(f"{advice(missing)}. The SVG holds text, which a viewer draws with its own fonts")
     # Users' text is never read as mathematics.
     style: Any = {"font.family": [*families, "sans-serif"], "text.parse_math": False, "text.usetex": False}
     style |= {"svg.fonttype": "none", "svg.hashsalt": "permlm"}

@@ -8,9 +8,8 @@ from typing import Any
 
 from permlm.api import LanguageModel, load
 from permlm.api.arguments import PathLike, listed
-from permlm.console import say
 from permlm.errors import SettingsError
-from permlm.settings import flag
+from permlm.messages import arg, say
 from permlm.storage import require_unused
 from permlm.studies.explain.html import draw_html
 from permlm.studies.explain.inspection import Inspection, Inspector
@@ -75,10 +74,10 @@ def explain(
     given, out = listed(order), None if out is None else Path(out)
     spellings = given if all(isinstance(entry, str) for entry in given) else [",".join(map(str, given))]
     for name, value in view.items():
-        SettingsError.require(model or value is None, f"{flag(name)} needs --model")
+        SettingsError.require(model or value is None, f"{arg(name)} needs {arg('model')}")
     check_text(text, "the text")
     if out:
-        SettingsError.require(out.suffix.lower() in (".svg", ".png"), f"--out {out} must end in .svg or .png")
+        SettingsError.require(out.suffix.lower() in (".svg", ".png"), f"{arg('out')} {out} must end in .svg or .png")
         require_unused(out)
     if model is None:
         orders, inspections = read_orders(split_text(text), spellings, cut, seed), []
