@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import torch
 
 import permlm
 from permlm.api import LanguageModel
+from permlm.cli.main import build_app
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.formats.families import FAMILIES
@@ -78,6 +80,13 @@ def joint(lm, ids, targets):
 def close(first, second, tolerance=2e-5):
     first, second = (torch.as_tensor(x).cpu().double() for x in (first, second))
     torch.testing.assert_close(first, second, atol=tolerance, rtol=0)
+
+
+@functools.cache
+def all_flags():
+    app = build_app()
+    commands = [app[name] for name in app if not name.startswith("-")]
+    return {"--help", *(name for x in commands for flag in x.assemble_argument_collection() for name in flag.names)}
 
 
 def json_rows(text):

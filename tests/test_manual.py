@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import REFERENCE, prose
+from helpers import REFERENCE, all_flags, prose
 
 from permlm.cli.main import build_app
 from permlm.studies.compare import evaluation
@@ -15,6 +15,7 @@ from permlm.studies.compare import evaluation
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 NEEDS_PUBLIC_DATA = "figures.md"
+HAVE_OTHER_PROGRAMS_FLAGS = {"CHANGELOG.md", "figures.md", "migrating.md", "ready-models.md", "scaling.md"}
 LARGE = r" --(size (?!tiny)\S+|(steps|minutes|epochs|batch-size|seq-len|seeds) \S+)"
 TOY = {"pretrain": "--seq-len 16", "finetune": "", "compare": "--seq-len 16 --vocab-size 60"}
 
@@ -80,6 +81,11 @@ def test_the_transcripts_commands_run(files, cli, monkeypatch, page):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         status, output, messages = cli(*("english" if "/" in word else word for word in shlex.split(command)))
         assert status == 0 and output, (command, messages)
+
+
+@pytest.mark.parametrize("page", sorted(set(PAGES) - HAVE_OTHER_PROGRAMS_FLAGS))
+def test_the_flags_that_a_page_names_exist(page):
+    assert set(re.findall(r"`(--[a-z-]+)[ `]", PAGES[page].read_text(encoding="utf-8"))) <= all_flags()
 
 
 def test_every_commands_help_has_an_example_that_parses(cli):

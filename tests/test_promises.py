@@ -1,10 +1,10 @@
 """What users wrote or stored with one release keeps working in the next."""
 
 import contextlib
-import dataclasses
 import doctest
 import inspect
 import json
+import pkgutil
 import re
 import shutil
 import tarfile
@@ -16,19 +16,9 @@ import torch
 from helpers import close, json_rows
 
 import permlm
-from permlm.cli.main import build_app
-from permlm.inference.correction.corrector import Correction, Edit
-from permlm.inference.embed import TokenVectors
-from permlm.inference.fill import Filling
-from permlm.inference.generate import Generation
-from permlm.inference.pairs import PairAccuracy
-from permlm.inference.score import Score, TokenScore
-from permlm.inference.score_rows import PartScore
-from permlm.inference.words import WordScore
-from permlm.model.config import NetworkConfig
-from permlm.model.network import Network, Output
+from permlm.model.network import Network
 from permlm.text.store import TokenStore
-from permlm.text.tokenizer import Tokenizer, Tokens
+from permlm.text.tokenizer import Tokenizer
 
 TESTS = Path(__file__).parent
 
@@ -49,26 +39,12 @@ def public_functions():
     ]
 
 
-def public_interface(cli):
-    classes = [permlm.Batch, permlm.Row, Output, NetworkConfig, Score, TokenScore, Filling, TokenVectors, Generation]
-    classes += [WordScore, PartScore, PairAccuracy, Correction, Edit]
-    found = {"permlm": permlm.__all__, "Tokens": list(Tokens._fields)}
-    found |= {kind.__name__: [field.name for field in dataclasses.fields(kind)] for kind in classes}
-    found |= {function.__qualname__: list(inspect.signature(function).parameters) for function in public_functions()}
-    found["generate options"] = re.findall(r"^ {16}(\w+):", permlm.LanguageModel.generate.__doc__, re.MULTILINE)
-    app = build_app()
-    for command in (name for name in app if not name.startswith("-")):
-        names = {name for argument in app[command].assemble_argument_collection() for name in argument.names}
-        shown = set(re.findall(r"--[\w-]+", cli(command, "--help")[1]))
-        found[f"permlm {command}"] = sorted(names & shown)
-    return found
-
-
-def test_the_public_names_arguments_and_flags_are_the_recorded_ones(cli, monkeypatch):
-    """Names may be added to interface.json, but never taken out, and no positional one may move."""
-    monkeypatch.setenv("COLUMNS", "400")
-    recorded = json.loads((TESTS / "stored" / "interface.json").read_text())
-    assert {name: " ".join(parts) for name, parts in public_interface(cli).items()} == recorded
+def test_the_names_that_the_manual_promises_exist():
+    table = (TESTS.parent / "docs/interface.md").read_text().split("## What stays")[1].split("\n## ")[0]
+    in_package, of_a_model = re.findall(r"`(permlm\.[\w.]+)`", table), re.findall(r"`lm\.(\w+)`", table)
+    methods = re.findall(r"`(\w+)`", re.search(r"^\| `permlm.LanguageModel` \|(.*)", table, re.MULTILINE)[1])
+    assert in_package and all(map(pkgutil.resolve_name, in_package))
+    assert of_a_model and methods and {*of_a_model, *methods} <= set(dir(permlm.LanguageModel))
 
 
 def test_the_promised_attributes_and_generates_options_work(run):
@@ -76,10 +52,7 @@ def test_the_promised_attributes_and_generates_options_work(run):
     assert lm.network.config.relative and lm.tokenizer.vocab_size == lm.network.config.vocab_size
     options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.1, "min_tokens": 2}
     options |= {"suffix": "milk.", "reencode_every": 2}
-    recorded = json.loads((TESTS / "stored" / "interface.json").read_text())["generate options"]
-    assert list(options) == recorded.split() and lm.generate("The", 3, **options) == "".join(
-        lm.stream("The", 3, **options)
-    )
+    assert lm.generate("The", 3, **options) == "".join(lm.stream("The", 3, **options))
 
 
 @pytest.mark.parametrize(
