@@ -10,7 +10,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -83,6 +83,11 @@ def excerpt(text: object, limit: int = 60) -> str:
     """Quote the start of a user's text in a message."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "…")
+
+
+def listing(names: Sequence[str], limit: int = 20) -> str:
+    """Quote the first of some columns or labels in a message."""
+    return ", ".join(map(excerpt, names[:limit])) + (", …" if len(names) > limit else "")
 
 
 @dataclass

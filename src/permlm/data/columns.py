@@ -7,7 +7,7 @@ from permlm.data.cells import are_classes, are_texts, is_number, plain_name
 from permlm.data.records import ReadHints, Records
 from permlm.data.sentences import SENTENCE_COLUMNS, WORD_COLUMNS
 from permlm.errors import DataError, SettingsError
-from permlm.messages import arg, either
+from permlm.messages import arg, either, listing
 
 # Within each tuple the names are equally likely; earlier tuples win.
 _LABELS = (
@@ -64,7 +64,7 @@ def find_column(records: Records, name: str) -> str | None:
 def named_column(records: Records, name: str, setting: str) -> str:
     """`setting` is the argument that gave the name."""
     if (column := find_column(records, name)) is None:
-        raise DataError(f"{arg(setting, name)}: {records.source} has no such column, only {_listed(records.columns)}")
+        raise DataError(f"{arg(setting, name)}: {records.source} has no such column, only {listing(records.columns)}")
     return column
 
 
@@ -148,10 +148,6 @@ def _guess_texts(records: Records, candidates: list[str], count: int | None, set
     )
 
 
-def _listed(columns: Sequence[str]) -> str:
-    return ", ".join(map(repr, columns[:20])) + (", …" if len(columns) > 20 else "")
-
-
 def _unclear(records: Records, what: str, setting: str, candidates: Sequence[str], remark: str = "") -> DataError:
-    found = f"could be any of {_listed(candidates)}" if candidates else f"is not clear among {_listed(records.columns)}"
+    found = f"could be any of {listing(candidates)}" if candidates else f"is not clear among {listing(records.columns)}"
     return DataError(f"{records.source}: the column of {what} {found}; name it with {arg(setting)}{remark}")

@@ -4,10 +4,9 @@ import regex
 
 from permlm.data.cells import are_classes, is_number, is_wordy
 from permlm.data.columns import find_column, named_column
-from permlm.data.records import Record, Records, field_named
+from permlm.data.records import Records, field_named
 from permlm.errors import DataError
 from permlm.messages import arg, excerpt, note
-from permlm.text.checks import check_text
 
 _CONDITION_WORD = (
     r"(un|in|im|non|mis)?(neutral|bias(ed|ing)?|related|congruent|predictable|supportive|ambiguous|plausible|formal"
@@ -45,12 +44,3 @@ def context_column(records: Records, name: str | None, texts: list[str]) -> str 
         f"Give {as_text} to read it before each text, or {arg('context_column', 'none')}",
     )
     return column
-
-
-def context_of(record: Record, column: str | None) -> str | None:
-    """None for a row that has no such field. A null or a number stands for what a CSV's cell would hold."""
-    if column is None or (key := field_named(record.fields, column)) is None:
-        return None
-    value = record.fields[key]
-    is_cell = value is None or type(value) in (int, float)
-    return record.cell(key) if is_cell else check_text(value, f"{record.place}: the field {key!r}")

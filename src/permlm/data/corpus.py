@@ -8,7 +8,7 @@ from permlm.data.folders import find_files
 from permlm.data.reader import Source, known_suffixes, layouts, name_of, read_records
 from permlm.data.records import ReadHints
 from permlm.data.textfile import TextFile
-from permlm.data.texts import texts_in
+from permlm.data.texts import text_column, texts_in
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.messages import arg, note
 from permlm.settings import CorpusOptions
@@ -63,8 +63,8 @@ class Corpus:
         name = self.options.text_field
         records = read_records(file, ReadHints(self.options, likely_names=[name] if name else []))
         if records.layout != "lines" or not isinstance(file, TextFile):
-            for text, _ in texts_in(records, file, name, "text_field"):
-                yield from filter(str.strip, text.replace("\r", "\n").split("\n"))
+            for row in texts_in(records, text_column(records, name, "text_field"), "text_field"):
+                yield from filter(str.strip, row.text.replace("\r", "\n").split("\n"))
                 yield ""
             return
         rule = self.options.documents or "auto"

@@ -1,9 +1,9 @@
 """From rows of cells to records: the header, and the title, empty rows and totals around a table."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
+from statistics import mode
 from typing import NamedTuple
 
 from permlm.data.cells import are_classes, are_numbers, are_texts, distinct, is_number, is_wordy, plain_name
@@ -24,7 +24,7 @@ class GridRow(NamedTuple):
 
 
 def usual_width(rows: Iterable[GridRow]) -> int:
-    return max(widths := Counter(len(row.cells) for row in rows), key=widths.__getitem__, default=0)
+    return mode([len(row.cells) for row in rows] or [0])
 
 
 def read_grid(
@@ -125,7 +125,7 @@ def _first_whole_row(rows: list[GridRow]) -> int:
 
 def _header(file: TextFile, rows: list[GridRow], hints: ReadHints, unit: str) -> int | None:
     """The index of the header: a row near the top with a likely name, or a first row that is unlike the others."""
-    n_filled = Counter(sum(map(bool, row.cells)) for row in rows).most_common(1)[0][0]
+    n_filled = mode(sum(map(bool, row.cells)) for row in rows)
     whole = [i for i, row in enumerate(rows[:HEADER_SEARCH]) if sum(map(bool, row.cells)) >= min(2, n_filled)] or [0]
     if hints.options.header is False:
         return None

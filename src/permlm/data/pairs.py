@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from permlm.data.columns import find_column, named_column
-from permlm.data.contexts import context_column, context_of
+from permlm.data.contexts import context_column
 from permlm.data.reader import Source, read_records
 from permlm.data.records import ReadHints, Record
 from permlm.errors import DataError, SettingsError
-from permlm.messages import arg, either, note
+from permlm.messages import arg, either, listing, note
 from permlm.settings import ReadOptions
 
 _NAMES = [("sentence_good", "sentence_bad"), ("good", "bad"), ("better", "worse"), ("grammatical", "ungrammatical")]
@@ -35,9 +35,8 @@ def read_pairs(
         return
     named = next((names for names in _NAMES if all(find_column(records, name) for name in names)), ())
     if not (texts or named):
-        listed = ", ".join(map(repr, records.columns[:20]))
         how = either("--text BETTER --text WORSE", "`text=[better, worse]`")
-        raise DataError(f"{records.source} has the columns {listed}; name the two with {how}")
+        raise DataError(f"{records.source} has the columns {listing(records.columns)}; name the two with {how}")
     better, worse = (named_column(records, name, "text") for name in texts or named)
     is_blimp = better == _NAMES[0][0] and _BLIMP_GROUP in records.columns
     column = named_column(records, group, "group") if group else _BLIMP_GROUP if is_blimp else None
@@ -47,4 +46,6 @@ def read_pairs(
     for record in records:
         both = record.cell(better), record.cell(worse)
         DataError.require(all(both), f"{record.place}: one text of the pair is empty")
-        yield Pair(*both, context_of(record, before), column and (record.cell(column) or "(none)"), record)
+        yield Pair(
+            *both, None if before is None else record.text(before), column and (record.cell(column) or "(none)"), record
+        )

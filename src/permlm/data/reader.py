@@ -41,7 +41,7 @@ def read_records(source: Source, hints: ReadHints) -> Records:
         return _in_folder(source.path, hints)
     else:
         name = "parquet" if is_folder else hints.options.layout or _layout_of(source, hints)
-        records = replace(layouts()[name].read(source, hints), layout=name)
+        records = replace(layouts()[name].read(source, hints), layout=name, file=source)
     if not records.has_columns:
         return records
     return as_sentences(replace(records, stream=flattened(records.stream)), hints)

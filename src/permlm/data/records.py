@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from permlm.data.cells import spelled, structured
 from permlm.data.textfile import TextFile, sample_of
 from permlm.errors import DataError
-from permlm.messages import excerpt
+from permlm.messages import Tally, excerpt, note
 from permlm.settings import ReadOptions
 from permlm.text.checks import check_text
 
@@ -28,6 +28,14 @@ class Record(NamedTuple):
     def cell(self, column: str) -> str:
         return check_text(spelled(self.get(column)), self.place)
 
+    def text(self, column: str) -> str | None:
+        """With its spaces, or None if there is no such field. A null or a number is read as a CSV would spell it."""
+        if (key := field_named(self.fields, column)) is None:
+            return None
+        value = self.fields[key]
+        is_cell = value is None or type(value) in (int, float)
+        return spelled(value) if is_cell else check_text(value, f"{self.place}: the field {key!r}")
+
 
 @dataclass
 class Records:
@@ -42,6 +50,7 @@ class Records:
     layout: str = ""
     has_columns: bool = True  # False where the layout itself says which field is the "text"
     hidden: Sequence[str] = ()  # the columns that a workbook does not show
+    file: TextFile | None = None  # None for rows in memory
 
     @cached_property
     def sample(self) -> list[Record]:
@@ -65,6 +74,13 @@ class Records:
 
     def column(self, name: str) -> list[str]:
         return [spelled(record.get(name)) for record in self.sample if record.fields]
+
+    def note(self, notice: str | Tally) -> None:
+        """A file gives each notice once, however often it is read."""
+        if self.file:
+            self.file.note(notice)
+        elif isinstance(notice, str) or notice.count:
+            note(f"{self.source}: {notice}")
 
 
 @dataclass(frozen=True)

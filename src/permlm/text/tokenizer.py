@@ -5,7 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,6 @@ from permlm.text.scripts import is_word_character
 from permlm.text.templates import FIRST, SECOND, Templates, usual_templates
 
 XLNET_SPECIALS = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
-_KEPT_PATTERNS = 256
 SETTINGS_FILE = "permlm_tokenizer.json"
 # Version 2 adds a decoder's tokens, and version 3 special tokens and templates that are not the usual ones.
 # A tokenizer is written as the lowest version that holds it.
@@ -183,17 +182,11 @@ class Tokenizer(ABC):
         """The continuation of each single token; empty for special ones."""
         return ["" if token in self.special.all else self.continuation([token]) for token in range(self.vocab_size)]
 
-    def where(self, pattern: str) -> np.ndarray:
-        """For each token, whether the regular expression is found in its surface. The caller must not change it."""
-        if pattern not in self._found:
-            if len(self._found) >= _KEPT_PATTERNS:
-                del self._found[next(iter(self._found))]
-            self._found[pattern] = np.array(list(map(regex.compile(pattern).search, self.surfaces)), dtype=bool)
-        return self._found[pattern]
-
     @cached_property
-    def _found(self) -> dict[str, np.ndarray]:
-        return {}
+    def where(self) -> Callable[[str], np.ndarray]:
+        """`where(pattern)` says for each token whether its surface has the pattern. Callers share the cached array."""
+        surfaces = self.surfaces
+        return lru_cache(256)(lambda pattern: np.array(list(map(regex.compile(pattern).search, surfaces)), dtype=bool))
 
     @cached_property
     def spacing(self) -> Spacing:

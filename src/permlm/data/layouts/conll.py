@@ -1,9 +1,9 @@
 """CoNLL columns and CoNLL-U: one word a line, and an empty line after each sentence."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise, takewhile
+from statistics import mode
 
 from permlm.data.cells import find_words, join_words, plain_name
 from permlm.data.columns import TAG_COLUMNS
@@ -32,7 +32,7 @@ class Conll(Layout):
             return True
         lines = [cells for _, _, cells in _lines(file, file.start()) if cells is not None]
         rows = list(filter(None, lines))
-        width, n_breaks = _usual_width(rows), sum(bool(b) and not a for a, b in pairwise(lines))
+        width, n_breaks = mode([*map(len, rows)] or [0]), sum(bool(b) and not a for a, b in pairwise(lines))
         whole = [cells for cells in rows if len(cells) == width > 1 and " " not in cells[0]]
         if len(whole) < max(2, 0.9 * len(rows)):
             return False
@@ -68,10 +68,6 @@ def _declared_columns(file: TextFile) -> list[str]:
     return next((list(map(plain_name, found[1].split())) for found in map(_DECLARATION.match, comments) if found), [])
 
 
-def _usual_width(rows: list[list[str]]) -> int:
-    return max(widths := Counter(map(len, rows)), key=widths.__getitem__, default=0)
-
-
 def _is_universal(cells: list[str]) -> bool:
     return len(cells) == len(_UNIVERSAL) and cells[0][:1].isdecimal()
 
@@ -84,7 +80,7 @@ def _is_header(cells: list[str]) -> bool:
 def _sentences(file: TextFile, hints: ReadHints) -> Iterator[Record]:
     rows = [cells for _, _, cells in _lines(file, file.start()) if cells]
     declared, header = _declared_columns(file), hints.options.header
-    width = len(declared) or _usual_width(rows)
+    width = len(declared) or mode([*map(len, rows)] or [0])
     names = rows[0] if rows and (_is_header(rows[0]) if header is None else header) else []
     universal = declared or (_UNIVERSAL if any(map(_is_universal, rows[:2])) else [])
     columns = universal or list(map(plain_name, names))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from permlm.data.cells import SPREADSHEET_ERROR
 from permlm.data.labels import labels_in, whole
 from permlm.errors import DataError
-from permlm.messages import Tally, arg, either, excerpt, note
+from permlm.messages import Tally, arg, either, excerpt, listing, note
 from permlm.model.heads import HeadConfig
 
 MAX_LABELS = 10_000
@@ -45,10 +45,6 @@ def matched(
                 respelled.add(f"{place}, {excerpt(label)} as {excerpt(spellings[label])}")
     respelled.report()
     return [[spellings[label] or "" for label in labels] for labels in rows]
-
-
-def listing(labels: Sequence[str]) -> str:
-    return ", ".join(map(excerpt, labels[:12])) + (", …" if len(labels) > 12 else "")
 
 
 def in_natural_order(labels: Iterable[str]) -> list[str]:
