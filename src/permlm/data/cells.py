@@ -20,7 +20,7 @@ def plain_name(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """What the spellings of one name have in common, in any letter case and Unicode form."""
+    """A name in a form for comparing, without regard to letter case or Unicode form."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
@@ -45,7 +45,7 @@ def structured(value: Any) -> Any:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """A name that repeats, in any letter case, gets its column's number, as often as it takes to make it new."""
+    """Make columns' names unique, ignoring case: a repeated name gets `_N` appended, where N is its column's number."""
     taken, seen, found = {name.lower() for name in names}, set(), []
     for number, name in enumerate(names, 1):
         if name.lower() in seen:
@@ -66,7 +66,7 @@ def are_numbers(cells: Sequence[str]) -> bool:
 
 
 def are_classes(cells: Sequence[str]) -> bool:
-    """Short values that come again and again."""
+    """Whether the cells look like class labels: a few short values that repeat."""
     return 0 < len(set(cells)) <= max(2, len(cells) // 2) and sum(map(len, cells)) < 40 * len(cells)
 
 
@@ -91,7 +91,7 @@ def find_words(text: str, words: Sequence[str]) -> list[tuple[int, int]] | None:
 
 
 def join_words(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
-    """A sentence that came as words, and the start and end of each in it."""
+    """The words joined into a sentence, and each word's start and end in it."""
     parts: list[str] = []
     spans, length = [], 0
     for word in words:

@@ -44,7 +44,7 @@ _TIME = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.{0,24}")
 
 
 def header_names(hints: ReadHints) -> set[str]:
-    """The plain names by which a header can be known."""
+    """The column names, as `plain_name` spells them, that mark a row as the header."""
     asked = [name for name in (*hints.texts, hints.label, *hints.likely_names) if name and not name.isdecimal()]
     usual = [*_TEXTS, *(name for names in _LABELS + _PAIRS for name in names), *_OTHER_NAMES]
     return {*usual, *WORD_COLUMNS, *SENTENCE_COLUMNS, *map(plain_name, asked)} - {""}
@@ -69,12 +69,12 @@ def named_column(records: Records, name: str, setting: str) -> str:
 
 
 def label_columns(records: Records) -> list[str]:
-    """Those that are named as labels usually are."""
+    """The columns with a usual name for a label."""
     return [column for column in records.columns if plain_name(column) in _LABELS[0]]
 
 
 def text_columns(records: Records) -> list[str]:
-    """Those that are named as texts usually are."""
+    """The columns with a usual name for a text."""
     return [column for column in records.columns if plain_name(column) in _TEXTS]
 
 

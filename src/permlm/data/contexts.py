@@ -1,4 +1,4 @@
-"""Which column holds the text before each row's own. One named "context" may only name a condition, as in "neutral"."""
+"""Finding the column of contexts. One called "context" may instead name an experiment's condition, as in "neutral"."""
 
 import regex
 
@@ -23,14 +23,14 @@ def context_column(records: Records, name: str | None, texts: list[str]) -> str 
         return (
             None if name == "none" and not find_column(records, name) else named_column(records, name, "context_column")
         )
-    column = field_named(dict.fromkeys(records.columns), "context") or "context"  # later rows may bring it
+    column = field_named(dict.fromkeys(records.columns), "context") or "context"  # only later rows may have it
     cells = list(filter(None, records.column(column)))
     if column in texts:
         return None
     if not cells or not all(_could_be_name(cell) or is_number(cell) for cell in cells):
         return column
     scored = records.column(texts[0])
-    # A phrase that no mark ends cannot stand before a new sentence.
+    # A phrase with no full stop is unlikely to be the context of a whole sentence.
     before_sentences = 2 * sum(text[:1].isupper() and " " in text for text in scored) > len(scored)
     are_words = not any(map(is_wordy, cells))
     names_conditions = 2 * sum(bool(_is_usual_condition(cell)) or is_number(cell) for cell in cells) >= len(cells)

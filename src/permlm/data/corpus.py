@@ -15,7 +15,7 @@ from permlm.settings import CorpusOptions
 from permlm.storage import digest
 from permlm.text.store import Line
 
-_LATER_OPTIONS = ("layout", "header", "quotes")  # in a fingerprint only if given, so that earlier ones still hold
+_LATER_OPTIONS = ("layout", "header", "quotes")  # hashed only if given, so that stored fingerprints stay valid
 _PROSE = {"", ".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson"}
 
 

@@ -13,9 +13,9 @@ from permlm.errors import DataError
 from permlm.messages import arg
 
 _SEPARATORS = "\t;,|"  # in a tie the earlier wins: texts and decimals have commas far more often than the others
-_NO_SEPARATOR = "\x1f"  # of a single column
+_NO_SEPARATOR = "\x1f"  # for a file with one column: no text has this character
 _SAMPLE_LINES = 300
-_HINT = re.compile(r'"?sep=([^"])"?\s*')  # Excel's own
+_HINT = re.compile(r'"?sep=([^"])"?\s*')  # a first line in which Excel names the separator
 
 
 class _BadQuoteError(Exception):
@@ -74,7 +74,7 @@ def _ends_in_quotes(line: str, separator: str) -> bool:
 
 
 def find_separator(lines: list[str]) -> str | None:
-    """The one that cuts most of the first lines into the same number of cells, if any does."""
+    """The separator that cuts most of the first lines into the same number of cells, if any does."""
 
     def regularity(separator: str) -> float:
         readings = [_filled(parse(lines[:_SAMPLE_LINES], separator, quotes)) for quotes in (True, False)]
@@ -96,12 +96,12 @@ def _separator(file: TextFile, header_names: set[str]) -> str:
 
 
 def _has_quoted_cells(file: TextFile, start: list[str], separator: str) -> bool:
-    """Many files are written with no quoting at all, and their quotes are part of the text."""
+    """Whether quotes are CSV syntax. Many files are written with no quoting, and their quotes are part of the text."""
     if not any('"' in line for line in file.preview()):
         return True
     literal, quoted = (_Reading.of(file, start, separator, quotes) for quotes in (False, True))
     if quoted.error:
-        # Where most rows have a cell in quotes, the writer did mean to quote, and forgot the quotes inside.
+        # If most rows have a cell in quotes, the file does use quoting, and a quote inside a cell was not doubled.
         n_wrapped = sum(any(_is_wrapped(cell) for cell in row.cells) for row in parse(start, separator, quotes=False))
         if 2 * n_wrapped > sum(map(bool, start)) or (literal.n_ragged and separator != "\t"):
             raise quoted.error
@@ -149,7 +149,7 @@ class _Reading:
 
 
 def _swallows_rows(row: GridRow, separator: str, plain: list[list[str]]) -> bool:
-    """Whether each line of a row has all the columns, with a label or a number where the other rows have one."""
+    """Whether a stray quote joined several rows: each line has all columns, and a label or number as other rows do."""
     lines = [line.split(separator) for line in separator.join(row.cells).split("\n")]
     if len(lines) == 1 or len(row.cells) == 1 or any(len(cells) < len(row.cells) for cells in lines):
         return False
@@ -169,5 +169,5 @@ def _filled(rows: Iterable[GridRow]) -> list[GridRow]:
 
 
 def _n_ragged(rows: Iterable[GridRow], width: int) -> int:
-    """Not counting a title or notes above the first whole row."""
+    """How many rows have another width, not counting a title or notes above the table."""
     return sum(len(row.cells) != width for row in dropwhile(lambda row: len(row.cells) != width, rows))

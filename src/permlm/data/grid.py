@@ -14,7 +14,7 @@ from permlm.errors import DataError
 from permlm.messages import Tally, arg, excerpt
 
 HEADER_SEARCH = 12  # rows
-_NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?|[-?]")  # stands where one is missing
+_NO_NUMBER = re.compile(r"(?i)nan|n/?a|null|none|[-+]?inf(inity)?|#[a-z/0]+[!?]?|[-?]")  # a missing number
 _TOTALS = {"total", "totals", "grandtotal", "合计", "总计"}
 
 
@@ -30,7 +30,7 @@ def usual_width(rows: Iterable[GridRow]) -> int:
 def read_grid(
     file: TextFile, rows: Iterator[GridRow], hints: ReadHints, separator: str, hidden: Collection[int] = ()
 ) -> Records:
-    """A sheet has no `separator`, its rows end at their last value, and it may have `hidden` columns, from 0."""
+    """For a workbook, `separator` is empty, rows end at their last value, and `hidden` has the hidden columns."""
     unit = "line" if separator else "row"
     rows = _filled(file, rows, unit)
     sample = sample_of(rows, lambda row: sum(len(cell) + 20 for cell in row.cells))
@@ -80,7 +80,7 @@ def _filled(file: TextFile, rows: Iterable[GridRow], unit: str) -> Iterator[Grid
 def _body(
     file: TextFile, rows: Iterator[GridRow], names: list[str], sample: list[GridRow], unit: str
 ) -> Iterator[GridRow]:
-    """Without the headers of files that were joined, and without a last row of totals."""
+    """The data rows, without a last row of totals, or the headers that repeat where files were concatenated."""
     held, repeated = None, Tally("skipped", "repeated header")
     for row in rows:
         if row.cells == names and sum(map(bool, names)) > 1:
@@ -101,7 +101,7 @@ def _column(rows: Iterable[GridRow], index: int) -> list[str]:
 
 
 def _is_total(row: GridRow, others: list[GridRow]) -> bool:
-    """The word "Total" is an ordinary text if the numbers beside it are ordinary labels, or an id before it."""
+    """Whether a row is one of totals. A text can read "Total" too, but then its numbers are usual labels or an id."""
     filled = [(index, cell) for index, cell in enumerate(row.cells) if cell]
     words = [(index, cell) for index, cell in filled if not is_number(cell)]
     if len(words) != 1 or plain_name(words[0][1]) not in _TOTALS or not others or usual_width(others) == 1:
@@ -118,7 +118,7 @@ def _is_total(row: GridRow, others: list[GridRow]) -> bool:
 
 
 def _first_whole_row(rows: list[GridRow]) -> int:
-    """Without a header, only a lone cell with an empty line after it can be told from a row that lacks its label."""
+    """1 if a table with no header has a title: a lone cell, then an empty line. Otherwise it may be a row of data."""
     is_title = len(rows) > 1 and sum(map(bool, rows[0].cells)) == 1 and rows[1].line > rows[0].line + 1
     return int(is_title and usual_width(rows) > 1)
 
@@ -135,7 +135,7 @@ def _header(file: TextFile, rows: list[GridRow], hints: ReadHints, unit: str) ->
         if likely.isdisjoint(map(plain_name, cells)):
             continue
         names = _new_names(rows, index)
-        # A text can read "Comment". Below other whole rows, a header must have nothing in common with the data.
+        # A text can read "Comment" too. So a later row is the header only if none of its cells recurs below it.
         is_apart = len(names) == len(cells) and (n_filled > 1 or rows[index].line > rows[index - 1].line + 1)
         if not likely.isdisjoint(map(plain_name, names)) and (index == whole[0] or is_apart):
             return index
@@ -162,7 +162,7 @@ def _new_names(rows: list[GridRow], index: int) -> list[str]:
 
 
 def _stands_out(rows: list[GridRow], index: int, likely: set[str]) -> bool:
-    """It has the only word in a column of numbers; or the only stranger among labels, and no sentence beside that."""
+    """Whether a row looks like a header: a word above numbers, or a unique value above labels and no sentence."""
     below = _below(rows, index)
     columns = [(cell, _column(below, column)) for column, cell in enumerate(rows[index].cells) if cell]
     if len(_new_names(rows, index)) < len(columns):

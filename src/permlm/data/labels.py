@@ -31,7 +31,7 @@ def labels_in(value: Any, place: str, separator: str | None = None) -> list[str]
 
 
 def separator_of(cells: Sequence[Any], options: DataOptions, sure: bool) -> str | None:
-    """What divides the labels of a cell. To be `sure`, some cell must be made of labels that also stand alone."""
+    """The mark between a cell's labels. If `sure`, it counts only if some cell's parts also occur as whole cells."""
     if options.label_separator is not None:
         return None if options.label_separator == "none" else options.label_separator
     texts = {whole(cell.strip()) for cell in cells if isinstance(structured(cell), str)}
@@ -43,13 +43,13 @@ def separator_of(cells: Sequence[Any], options: DataOptions, sure: bool) -> str 
 
 
 def extended_labels(labels: Sequence[str]) -> Iterator[str]:
-    """Those that may be several labels, since one of their parts is a label too."""
+    """The labels that may be several joined together, because one of their parts is a label too."""
     known = set(labels)
     return (x for x in labels if any(part != x and part.strip() in known for part in re.split(f"[{_SEPARATORS}]", x)))
 
 
 def label_names(records: Records, column: str, options: DataOptions) -> dict[str, str]:
-    """The name of each number, if the file or the user gives any."""
+    """The name of each label id, if the file or the user gives any."""
     return {str(number): name for number, name in enumerate(options.label_names or records.label_names.get(column, []))}
 
 
@@ -79,7 +79,7 @@ def numbers_in(records: Records, column: str) -> list[float]:
 
 
 def _decimal_mark(cell: str) -> str:
-    """The mark that is, or would be, this number's decimal one; empty if it does not tell."""
+    """The decimal mark that a number has or implies: "," for both 1,5 and 1.000.000. Empty if it has no mark."""
     marks = re.findall("[.,]", cell) if is_number(cell) else []
     if len(marks) > 1 and len(set(marks)) == 1:
         return ".,".replace(marks[0], "")

@@ -26,7 +26,7 @@ def flattened(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _is_wrapper(record: Record) -> bool:
-    """It holds a whole data set, and is no row with a column named "data"."""
+    """Whether a record wraps a whole data set, as in SQuAD, and is not just a row with a column named "data"."""
     return len(record.fields) == 1 or record.get("version") is not None or "paragraphs" in [*record.get("data"), {}][0]
 
 

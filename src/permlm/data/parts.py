@@ -36,14 +36,14 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class _Table:
-    """A table as it is if `column` holds the parts, and rows that agree in `keys` are one text."""
+    """One way to read a table: `column` holds the parts, and rows that agree in `keys` are one text."""
 
     records: Records
     column: str
     keys: Sequence[str] = ()
 
     def named(self, pattern: str) -> list[str]:
-        """A column of whole sentences is no id, whatever its name."""
+        """The other columns whose names match. One that holds whole sentences is left out, since it is not an id."""
         found = [x for x in self.records.columns if re.fullmatch(pattern, plain_name(x)) and x != self.column]
         return [x for x in found if not all(len(cell.split()) > 2 for cell in filter(None, self.records.column(x)))]
 
@@ -74,14 +74,14 @@ class _Table:
         numbers = [[_number(row, column) for row in rows] for rows in self.texts]
         if all(len(own) == 1 for own in numbers) or fmean(x is not None for own in numbers for x in own) < 0.9:
             return False
-        # A word's id may be its number in a vocabulary. Its numbers in a text lie close together.
+        # "word_id" may be an id in a vocabulary. It is taken for a position only if a text's ids lie close together.
         distinct = [{number for number in own if number is not None} for own in numbers]
         is_dense = all(max(own) - min(own) < 2 * len(own) for own in distinct if own)
         return is_dense or not re.fullmatch("(word|token)id", plain_name(column))
 
     @cached_property
     def numbers_each_part(self) -> bool:
-        """If so, rows with one number are one part, as several people read it. Many words share a region's number."""
+        """Whether each part has its own number. Rows with the same number are then one part, from several readers."""
         finest = _POSITIONS if self.has_words else f"{_POSITIONS}|{_REGIONS}"
         return bool(set(self.numbering) & set(self.named(finest)))
 
@@ -91,7 +91,7 @@ class _Table:
         return places if self.numbers_each_part else [(*place, index) for index, place in enumerate(places)]
 
     def clash(self) -> str | None:
-        """Two rows that have the same place in one text, but differ."""
+        """A message about two rows that have the same position in one text but differ, if there are any."""
         for rows in self.texts:
             firsts: dict[object, Record] = {}
             for place, row in zip(self.places(rows), rows, strict=True):
@@ -153,7 +153,7 @@ def _likely_keys(table: _Table, context: str | None) -> list[str] | None:
     conditions = [name for name in table.named(_CONDITIONS) if name != context]
     ids = items + sentences or trials
     table = replace(table, keys=ids + conditions)
-    # With no numbers to tell by, each reader's rows are a text of their own. So are readers' different versions.
+    # If the parts are not numbered, or readers saw different versions, each reader's rows are a text of their own.
     if ids and (not table.numbers_each_part or table.clash()):
         table = replace(table, keys=list(dict.fromkeys([*table.keys, *trials, *table.named(_READERS)])))
     has_parts = bool(ids) and any(len(set(table.places(rows))) > 1 for rows in table.texts)
@@ -173,7 +173,7 @@ def _likely_keys(table: _Table, context: str | None) -> list[str] | None:
 
 
 def _are_parts(table: _Table) -> bool:
-    """Words; numbered regions; or pieces of which only a text's last one ends a sentence."""
+    """Whether the rows are words, numbered regions, or pieces of which only a text's last one ends a sentence."""
     if table.has_words or set(table.numbering) & set(table.named(_REGIONS)):
         return True
     ends = [[bool(ends_sentence(row.cell(table.column))) for row in rows] for rows in table.texts]
@@ -181,7 +181,7 @@ def _are_parts(table: _Table) -> bool:
 
 
 def _run_on(table: _Table) -> bool:
-    """Whether the rows go on with each other's sentences: capitals follow full stops, and small letters other rows."""
+    """Whether sentences run from row to row: a row starts with a capital after a full stop, and otherwise not."""
     cells = table.records.column(table.column)
     steps = list(pairwise(cells))
     opening = [not cell[:1].islower() for before, cell in steps if ends_sentence(before)]

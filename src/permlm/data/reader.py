@@ -1,4 +1,4 @@
-"""The one way in: a file, or rows in memory, become records.
+"""Reading a file, or rows in memory, as records. Every command's input goes through here.
 
 A layout reads the file. Nested records are then flattened, and words that have a row each are joined into sentences.
 """

@@ -19,7 +19,7 @@ from permlm.text.checks import check_text
 class Record(NamedTuple):
     place: str  # file and line, for messages
     fields: dict[str, Any]  # as the file has them: strings, and in JSON or Parquet any value
-    word_places: Sequence[str] = ()  # where each word had a line of its own
+    word_places: Sequence[str] = ()  # each word's place, if the file had a line for each word
 
     def get(self, column: str) -> Any:
         key = field_named(self.fields, column)
@@ -39,16 +39,16 @@ class Record(NamedTuple):
 
 @dataclass
 class Records:
-    """A stream of records that can be read once. Its first ones are at hand, to tell what the columns hold."""
+    """A stream of records that can be read once. The first are kept in `sample`, to guess the columns from."""
 
     source: str
     stream: Iterable[Record]
     names: Sequence[str] = ()  # of the columns, where the file lists them
     has_header: bool = True  # without one, the columns are named "1", "2", …
     separator: str = ""  # of a CSV's cells
-    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the columns that number their labels
+    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for columns that hold label ids
     layout: str = ""
-    has_columns: bool = True  # False where the layout itself says which field is the "text"
+    has_columns: bool = True  # False for a layout with fixed fields, such as FASTA, where "text" is always the text
     hidden: Sequence[str] = ()  # the columns that a workbook does not show
     file: TextFile | None = None  # None for rows in memory
 
@@ -91,22 +91,22 @@ class ReadHints:
     expected: str = "lines"  # the layout of a file whose name and content suggest none
     texts: Sequence[str] = ()  # the columns that the user named
     label: str | None = None
-    likely_names: Sequence[str] = ()  # of other columns, by which a header can be known
+    likely_names: Sequence[str] = ()  # other names of columns, which help to recognise a header
     folders: bool = False  # whether a folder stands for all its files
     empty_lines: bool = False  # whether an empty line of JSON Lines is a record
-    keeps_rows: bool = False  # whether words that have a row each stay apart, even if they make up sentences
+    keeps_rows: bool = False  # whether rows of one word each stay separate, and are not joined into sentences
 
 
 class Layout(ABC):
     """One way to lay records out in a file. A new one is a file in `layouts/`, named after its class."""
 
     title: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]] = ()  # of the names that settle it
+    suffixes: ClassVar[tuple[str, ...]] = ()  # a file with one of these is always read in this layout
     precedence: ClassVar[int] = 0  # of the layouts that recognise a file, the highest is taken
 
     @staticmethod
     def recognises(file: TextFile, hints: ReadHints) -> bool:
-        """Whether a file whose name does not tell is clearly in this layout."""
+        """Whether a file's content is clearly in this layout. It is asked if the suffix does not decide."""
         return False
 
     @staticmethod
@@ -115,7 +115,7 @@ class Layout(ABC):
 
 
 def field_named(fields: Mapping[str, Any], name: str) -> str | None:
-    """The key that is `name`, but for letter case and stray spaces."""
+    """The key that equals `name`, ignoring letter case and surrounding spaces."""
     if name in fields:
         return name
     return next((key for key in fields if str(key).strip().lower() == name.strip().lower()), None)

@@ -108,12 +108,12 @@ class TextFile:
         if self.is_pipe and not self.encoding:
             if is_utf8(io.BytesIO(raw.peek())):
                 self.encoding = "utf-8"
-            else:  # only the whole can tell, and a pipe cannot be read twice
+            else:  # detection needs all the data, and a pipe cannot be read twice
                 pipe, raw = raw, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 shutil.copyfileobj(pipe, raw)
         self.encoding = self.encoding or self._detect(raw)
         try:
-            # Escaping bad bytes, where raising would do, lets `_checked` name their line.
+            # Bad bytes are escaped here, so that `_checked` can raise an error that names their line.
             stream = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape")
         except LookupError as error:
             raise SettingsError(f"unknown {arg('encoding')} {self.encoding!r}; try utf-8, gb18030 or cp1252") from error
@@ -143,6 +143,6 @@ class TextFile:
 
 
 def _let_go(wrapper: io.BufferedReader | io.TextIOWrapper) -> None:
-    """Without closing standard input. It may be closed already, if the reading was given up half way."""
+    """Detach a wrapper, so that it does not close standard input. It may be closed, if reading stopped early."""
     with suppress(ValueError):
         wrapper.detach()

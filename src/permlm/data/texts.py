@@ -17,8 +17,8 @@ from permlm.settings import ReadOptions
 class InputText(NamedTuple):
     text: str
     fields: dict[str, Any]  # its columns; none for a line of plain text
-    column: str | None = None  # the one of them that holds the text
-    context: str | None = None  # the row's own
+    column: str | None = None  # the column that holds the text
+    context: str | None = None  # from the row's column of contexts
     part: Part | None = None  # where rows are the parts of texts
 
     def after(self, context: str | None) -> "InputText":

@@ -28,7 +28,7 @@ class Cell(NamedTuple):
         return isinstance(self.value, str) and not self.is_error
 
     def text(self, among_words: bool) -> str:
-        """Among words, a number is what was typed, such as 25% or $5. Among numbers, it keeps its exact value."""
+        """In a column of words, a number is read as shown, such as 25% or $5. Among numbers, it keeps its value."""
         from openpyxl.utils.escape import unescape
 
         value = self.value
@@ -50,14 +50,14 @@ class Merge(NamedTuple):
 @dataclass
 class Sheet:
     title: str
-    cells: dict[int, dict[int, Cell]]  # by row and column, from 1. One coloured cell far away must not cost memory
+    cells: dict[int, dict[int, Cell]]  # by row and column, from 1; sparse, so that a far-off cell costs no memory
     merges: list[Merge]
     hidden_rows: set[int]
     hidden_columns: set[int]
 
 
 def visible_sheets(path: Path) -> tuple[list[Sheet], list[str]]:
-    """Those that a spreadsheet shows, and the titles of all."""
+    """The sheets that a spreadsheet shows, and the titles of all sheets."""
     import openpyxl
 
     with path.open("rb") as stream:
@@ -109,7 +109,7 @@ def _hidden_columns(parser: Any) -> Iterator[int]:
 
 
 def _formatted(value: float, number_format: str) -> str:
-    """In a format with digits between literal text, such as `"$"#,##0.00` or `0%`; in any other, plainly."""
+    """A number as a simple format shows it, such as `"$"#,##0.00` or `0%`. Other formats are ignored."""
     parts = _NUMBER_FORMAT.fullmatch(_UNSHOWN_IN_FORMAT.sub(r"\g<currency>", number_format.split(";")[0]))
     if not parts:
         return spelled(value)

@@ -112,7 +112,7 @@ class Classify(TableTask):
 
 
 def _mark_of_no_label(labels: set[str], is_named: bool, options: DataOptions, head: HeadConfig | None) -> str | None:
-    """Hugging Face's data sets give -1 to a row with no label. But -1/1 and -1/0/1 are scales."""
+    """The label that means "unlabelled". Hugging Face's data sets use -1, but in -1/1 and -1/0/1 it is a real class."""
     if options.unlabelled is not None:
         return None if options.unlabelled == "none" else options.unlabelled
     if head and "-1" in head.labels:

@@ -33,7 +33,7 @@ _APART = rf"\s*(?:{UNSPACED_CHARACTER}|(?:(?!\s*{UNSPACED_CHARACTER})[\s\S])+)"
 
 @dataclass(frozen=True, kw_only=True)
 class QaItem(Item):
-    first: int  # the index in the window of its part of the passage
+    first: int  # the index in the window at which its part of the passage starts
     offsets: list[Span]  # of that part's tokens
     answer: tuple[int, int] | None  # the indices of its first and last token, if this window has all of it
 

@@ -31,7 +31,9 @@ from permlm.text.normalise import Span
 from permlm.text.scripts import is_word_character, split_words
 from permlm.training.job import TrainingBatch
 
-_UNSPOKEN = dict.fromkeys(map(ord, "\xad\u200e\u200f\u2060\ufeff"))  # which change no word
+_UNSPOKEN = dict.fromkeys(
+    map(ord, "\xad\u200e\u200f\u2060\ufeff")
+)  # invisible characters, which the tokenizer is not given
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""What a string must be before a tokenizer gets it."""
+"""Checking a string before a tokenizer gets it."""
 
 import re
 from typing import Any

@@ -1,11 +1,11 @@
-"""Tokenising texts that go on from each other: a context, and then each part of a text."""
+"""Tokenising texts that continue each other: a context, and then each part of a text."""
 
 from collections.abc import Sequence
 
 from permlm.text.scripts import is_spaced_after
 from permlm.text.tokenizer import Tokenizer, Tokens
 
-_RECENT_CHARS = 1000  # of what came before, which are enough to tell whether a quotation is open
+_RECENT_CHARS = 1000  # of the text so far, which are enough to tell whether a quotation is open
 
 
 def tokenize_parts(tokenizer: Tokenizer, context: str, parts: Sequence[str]) -> tuple[list[int], list[Tokens]]:
@@ -26,5 +26,6 @@ def tokenize_parts(tokenizer: Tokenizer, context: str, parts: Sequence[str]) -> 
 
 
 def _lacks_space(tokenizer: Tokenizer, before: str, text: str) -> bool:
-    has_spaces = tokenizer.spaces == "pieces" or tokenizer.special.unknown not in tokenizer.encode(" ")  # not proteins
+    """Whether to add a space. A vocabulary that has none, such as one for proteins, never gets one."""
+    has_spaces = tokenizer.spaces == "pieces" or tokenizer.special.unknown not in tokenizer.encode(" ")
     return has_spaces and not text[0].isspace() and (before[-1].isspace() or is_spaced_after(before, text))

@@ -26,13 +26,13 @@ class JsonTokenizer(Tokenizer):
         roles: Mapping[str, str] | None = None,
         templates: Templates | None = None,
     ) -> None:
-        """`decoder` spells the start and the end token of a decoder's tokenizer.
+        """For a decoder's tokenizer, `decoder` has the spellings of its start token and its end token.
 
         `roles` spells any of "cls", "sep", "mask", "pad" and "unknown". Without it, and without `templates`, the
         usual spellings are looked for, and they imply the usual templates.
         """
         self.decoder, self._roles, self._own_templates = decoder, dict(roles or {}), templates
-        self._definition = definition  # kept as it is, so that the fingerprint outlives the library's version
+        self._definition = definition  # byte for byte, so that the fingerprint is the same in any library version
         try:
             content = json.loads(definition)
             if content["model"].get("type") == "Unigram":
@@ -107,7 +107,7 @@ class JsonTokenizer(Tokenizer):
         return self._identity() | {"format_version": 3, "roles": self._roles, "templates": self._own_templates}
 
     def _identity(self) -> dict[str, Any]:
-        """Templates and padding are applied after tokens are stored, so stores and runs outlive a change in them."""
+        """Without templates and padding: stored tokens do not depend on them, so stores and runs stay valid."""
         identity = super().settings() | ({"format_version": 2, "decoder": list(self.decoder)} if self.decoder else {})
         roles = {role: self._roles[role] for role in ("cls", "sep", "mask") if role in self._roles}
         return identity | ({"roles": roles} if roles else {})

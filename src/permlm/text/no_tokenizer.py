@@ -1,4 +1,4 @@
-"""In place of the tokenizer of an XLNet checkpoint that came without one: ids can be used, and text cannot."""
+"""A stand-in for the tokenizer of an XLNet checkpoint that came without one. Ids can be used, and text cannot."""
 
 from pathlib import Path
 from typing import Any, NoReturn

@@ -100,7 +100,7 @@ class _Part(NamedTuple):
 
     text: str
     mid_word: bool
-    end: list[int]  # the mark after it, if it ends its line
+    end: list[int]  # <eop> or <eod>, if it is the last part of its line
     ends_document: bool
 
 

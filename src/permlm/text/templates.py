@@ -47,7 +47,7 @@ def decoder_templates(before: Sequence[int], after: Sequence[int] = ()) -> Templ
 
 
 def stored_templates(stored: Any, vocab_size: int) -> Templates:
-    """From JSON, which has only lists."""
+    """Templates from their form in JSON, checked."""
     templates = Templates(*([(int(token), int(segment)) for token, segment in template] for template in stored))
     texts = [[token for token in tokens if not 0 <= token < vocab_size] for tokens in templates.tokens()]
     if texts != [[FIRST], [FIRST, SECOND]]:
@@ -56,7 +56,7 @@ def stored_templates(stored: Any, vocab_size: int) -> Templates:
 
 
 def applied_by(backend: tokenizers.Tokenizer) -> Templates:
-    """Those of a tokenizer's post-processor, whatever its kind, found by giving it two texts of one token."""
+    """The templates of any post-processor of the tokenizers library, found by giving it two texts of one token."""
     texts = {2**31 - 1: FIRST, 2**31 - 2: SECOND}
     probe = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("AB", texts, strict=True))))
     if backend.post_processor is not None:

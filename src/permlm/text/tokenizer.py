@@ -54,11 +54,11 @@ class Packed(NamedTuple):
 class Spacing(NamedTuple):
     """One flag for each token."""
 
-    spaced: np.ndarray  # it brings a space with it
-    suffix: np.ndarray  # it goes on with the word before it
+    spaced: np.ndarray  # it starts with a space
+    suffix: np.ndarray  # it continues the word before it
     open_ended: np.ndarray  # a suffix after it is part of the same word
     blank: np.ndarray  # it is only white space
-    broken: np.ndarray  # it is some bytes of a character
+    broken: np.ndarray  # it holds only some of a character's bytes
 
 
 class Tokenizer(ABC):
@@ -163,7 +163,7 @@ class Tokenizer(ABC):
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
-        """What a BERT or a decoder has learned to find before a text, and after it."""
+        """The special tokens that a BERT or a decoder expects before a text, and those after it."""
         return [self.special.cls], [] if self.special.layout == "decoder" else [self.special.sep]
 
     def continuation(self, ids: Sequence[int]) -> str:
@@ -179,7 +179,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def surfaces(self) -> list[str]:
-        """The continuation of each single token; empty for special ones."""
+        """The text that each token adds in the middle of a text; empty for special tokens."""
         return ["" if token in self.special.all else self.continuation([token]) for token in range(self.vocab_size)]
 
     @cached_property

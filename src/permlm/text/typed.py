@@ -1,4 +1,4 @@
-"""Spelling tokens as a writer would type them. A tokenizer may read “ as 「 and GDP as gdp, and only the text tells."""
+"""Spelling tokens as a writer would type them. A tokenizer may read “ as 「 and GDP as gdp, so the text decides."""
 
 import regex
 
@@ -11,7 +11,7 @@ _LONGEST_ACRONYM = 3
 
 
 class TypedForms:
-    """For new tokens in a text that is written without spaces. Others are spelled as the vocabulary has them."""
+    """Restores case and quotation marks in tokens that are filled into a text without spaces, such as Chinese."""
 
     def __init__(self, tokenizer: Tokenizer, text: str) -> None:
         self._marks: dict[int, int] = {}
@@ -26,7 +26,7 @@ class TypedForms:
             self._words = {word.lower(): word for word in _LATIN_WORD.findall(text)}
 
     def __call__(self, spelled: str, before: str) -> str:
-        """`before` is the character before the new tokens. Letters that go on from a word or a number stay small."""
+        """`before` is the character before the new tokens. Letters that continue a word or a number stay lower case."""
         spelled = spelled.translate(self._marks)
         if self._words is None:
             return spelled

@@ -44,7 +44,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 def learn_tokenizer(
     lines: Iterable[str], options: VocabularyOptions, default_size: int = DEFAULT_VOCAB_SIZE, fitted: bool = False
 ) -> Tokenizer:
-    """A `fitted` default is smaller for a small text, where a larger one's pieces would be too rare to learn about."""
+    """With `fitted`, a small text gets a smaller default vocabulary, since more pieces would be too rare to learn."""
     if options.characters:
         return _character_tokenizer(lines, options.vocab_size)
     sample, n_characters = _sample(lines)

@@ -121,7 +121,7 @@ def _sentences(file: TextFile, hints: ReadHints) -> Iterator[Record]:
 
 
 def _written(rows: Iterable[dict[str, str]], stated: str) -> str:
-    """A sentence of CoNLL-U as it was written. Its `stated` text gives the spaces if the words still agree with it."""
+    """A sentence of CoNLL-U as it was written. `stated` is its `# text =` line, used if the words match it."""
     forms, is_attached, last_covered = [], [], -1
     for row in rows:
         if span := re.fullmatch(r"\d+-(\d{1,9})", number := row.get("id", "0")):

@@ -7,7 +7,7 @@ from permlm.data.grid import read_grid
 from permlm.data.records import Layout, ReadHints, Records
 from permlm.data.textfile import TextFile
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab")  # which do not settle it, because CoNLL files often have them
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")  # not in `suffixes`, because CoNLL files often have these too
 
 
 class Table(Layout):

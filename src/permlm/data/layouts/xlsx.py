@@ -77,7 +77,7 @@ def _drop_hidden_rows(file: TextFile, sheet: Sheet) -> None:
 
 
 def _unread_columns(sheet: Sheet, hints: ReadHints) -> set[int]:
-    """The hidden ones that only pass through to the output, since no command looks for their names."""
+    """The hidden columns that are only copied to the output, because no command looks for their names."""
     names = header_names(hints)
     top = [entry for row in islice(sheet.cells.values(), HEADER_SEARCH) for entry in row.items()]
     return sheet.hidden_columns - {column for column, x in top if x.is_word and plain_name(x.value) in names}

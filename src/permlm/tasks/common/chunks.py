@@ -36,7 +36,7 @@ def standard_tags(tags: Collection[str]) -> dict[str, str]:
 
 
 def stray_tags(tags: Collection[str]) -> set[str]:
-    """Those with no role among tags that mark where spans begin. One of them would change how all are read."""
+    """The tags that lack a prefix such as B-, where the others have one. Even one would change the detected scheme."""
     roles = {tag: _split(tag) for tag in tags if tag != "O"}
     strays = {tag for tag, (role, _) in roles.items() if role is None}
     goes_on = any(role == "B" and ("I", label) in roles.values() for role, label in roles.values())

@@ -16,7 +16,7 @@ MAX_LABELS = 10_000
 def matched(
     rows: Sequence[list[str]], places: Sequence[str], names: Mapping[str, str], head: HeadConfig | None
 ) -> list[list[str]]:
-    """Each row's labels by their `names`. "Good" and "good" are one, spelled as the model or most rows do."""
+    """Each row's labels, with ids replaced by `names`. "Good" and "good" become the model's or the usual spelling."""
     found = Counter(whole(label) for labels in rows for label in labels)
     known = {_key(label): label for label in reversed(head.labels if head else [x for x, _ in found.most_common()])}
     if names and not found.keys().isdisjoint(names):

@@ -22,7 +22,7 @@ from permlm.tasks.common.task import ExampleT, Item, Task
 from permlm.text.tokenizer import Packed
 from permlm.training.job import TrainingBatch
 
-_MOST_TOKENS = 8 * BATCH_TOKENS  # whose activations are kept at once
+_MOST_TOKENS = 8 * BATCH_TOKENS  # a larger training batch is split, and recomputed in the backward pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class SequenceTask(Task[ExampleT, SequenceItem]):
         return [SequenceItem(windows=windows, sizes=list(map(len, groups)), target=self.target(example))]
 
     def _windows(self, first: list[int], second: list[int] | None = None) -> list[Packed]:
-        """A text that fits is repeated beside each part of one that does not."""
+        """A long text is cut into windows. In a pair, a short text is repeated in each window of the long one."""
         room = self.seq_len - len(self.tokenizer.pack([], None if second is None else []).ids)
         second_room = min(len(second or []), max(room // 2, room - len(first)))
         first_room = room - second_room

@@ -113,7 +113,7 @@ def _compare_english(guess: str, answer: str) -> tuple[float, float]:
 
 
 def _compare_chinese(guess: str, answer: str) -> tuple[float, float]:
-    """Characters, and Treebank words between them; the overlap is the longest run that both have."""
+    """CMRC's rule: cut into Chinese characters and Treebank words, and take the longest run that both texts have."""
     treebank = import_extra("nltk.tokenize", "cmrc").NLTKWordTokenizer()
     guess, answer = (text.lower().strip().translate(_CMRC_PUNCTUATION) for text in (guess, answer))
     ours, theirs = (

@@ -23,7 +23,7 @@ class TableExample(Example):
 
 
 class ExampleTable:
-    """Records, with the columns that a model's training used wherever they have them too."""
+    """A table of examples. If it has the columns that the model was trained on, those are used."""
 
     def __init__(self, source: Source, options: ColumnOptions, head: HeadConfig | None, labelled: bool) -> None:
         settings = head.settings if head else {}
@@ -44,7 +44,7 @@ class ExampleTable:
         return choose_label(self.records, name, self._options.text or [], numbers)
 
     def examples(self, labels: Sequence[str] = ()) -> Iterator[TableExample]:
-        """Without their labels, which stand in the columns `labels`."""
+        """The rows' texts. `labels` names the columns of the labels, which the caller reads."""
         records = self.records
         if not records.sample:
             return

@@ -88,7 +88,7 @@ def _holds_spans(records: Records, column: str) -> bool:
 
 
 def _text(record: Record, column: str) -> str:
-    """As it is, because offsets count its spaces too."""
+    """Not stripped, because offsets count its spaces too."""
     return check_text(pick(record.fields, record.place, str, column), record.place)
 
 
@@ -162,7 +162,7 @@ def _with_known_labels(examples: list[TagExample], head: HeadConfig | None) -> l
         kinds = [chunk.label for tag in tags for chunk in chunks_of([tag], scheme)]
         head = replace(head, labels=list(dict.fromkeys(kinds)) or tags)
     rows = [[span.label for span in example.spans or []] for example in examples]
-    # Some sets of plain tags tell them apart by their letter case alone.
+    # Plain tags are not respelled, because in some tag sets two differ only in letter case.
     if {label for row in rows for label in row} <= set(head.labels) if head else examples[0].scheme == "plain":
         return examples
     labels = matched(rows, [example.place for example in examples], {}, head)

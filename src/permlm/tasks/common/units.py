@@ -20,7 +20,7 @@ def _word_units(joiners: Sequence[str] = ()) -> str:
 
 
 def choose_units(examples: Sequence[TagExample]) -> str:
-    """Where the examples are cut into words, raw text is cut alike: "Anglo-American" stays whole if theirs do."""
+    """A pattern that cuts raw text as the examples are cut: "Anglo-American" stays whole if such words do there."""
     if all(x.words and all(end - start == 1 for start, end in x.words) for x in examples):
         return _CHARACTER_UNITS
     sentences = [[x.texts[0][start:end] for start, end in x.words or []] for x in examples]
@@ -30,7 +30,7 @@ def choose_units(examples: Sequence[TagExample]) -> str:
 
 
 def stored_units(pattern: str | None) -> str:
-    """Another library's tagger has no pattern. Those of version 1 took invisible characters for units."""
+    """A model's pattern. Foreign taggers have none, and version 1's is replaced: it made invisible characters units."""
     if pattern is None or pattern == WORD_PATTERN:
         return _word_units()
     return _CHARACTER_UNITS if pattern == r"\S" else pattern
