@@ -10,12 +10,15 @@ import torch
 import permlm
 from permlm.api import LanguageModel
 from permlm.cli.main import build_app
+from permlm.engine.engine import Engine
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
+from permlm.engine.requests import Choice, DecodeRequest
 from permlm.formats.families import FAMILIES
 from permlm.kernels import apply_kernels, attention, remove_kernels
 from permlm.kernels.overrides import override
 from permlm.model.batch import Batch
+from permlm.model.decoding import DecodeState
 from permlm.model.network import Network
 from permlm.model.ranks import ranks_of
 from permlm.settings import VocabularyOptions
@@ -75,6 +78,22 @@ def letters(length, seed=0):
 def joint(lm, ids, targets):
     """The log-probability of each target's own token."""
     return lm.log_probs(ids, targets)[range(len(targets)), [ids[target] for target in targets]]
+
+
+def decoded(model, rows, orders):
+    """For each row, the distributions that decoding gives its targets when they are filled with its own tokens."""
+    found, requests = [[] for _ in rows], []
+    for ids, order, steps in zip(rows, orders, found, strict=True):
+
+        def choose(step, logits, ids=ids, order=order, steps=steps):
+            steps.append(logits[0].log_softmax(0))
+            return Choice([0], [ids[order[step]]])
+
+        known = [index for index in range(len(ids)) if index not in order]
+        start = DecodeState([ids[index] for index in known], known, [0] * len(known), order)
+        requests.append(DecodeRequest(start, choose))
+    Engine(model).decode(requests)
+    return [torch.stack(steps) for steps in found]
 
 
 def close(first, second, tolerance=2e-5):

@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from checkpoints import CONFIGS, DECODERS, MASKED, TEXT, language_model, saved
-from helpers import close, from_hub, gradients, joint, random_batch, with_kernel
+from helpers import close, decoded, from_hub, gradients, joint, random_batch, with_kernel
 
 import permlm
 from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import rebuilt
 from permlm.model.adapters import add_adapters
-from permlm.model.decoding import DecodeState
 from permlm.pretraining.start import converted
 from permlm.settings import PretrainOptions
 
@@ -156,19 +155,10 @@ def test_the_probabilities_of_all_fillings_sum_to_one_in_every_order(bases, fami
 @EVERY_KIND
 def test_cached_steps_agree_with_one_pass_in_any_order(bases, family, changes):
     model, rng = permutation_model(bases, family, **changes), random.Random(0)
-    rows, states = [[rng.randrange(9, 13) for _ in range(length)] for length in (19, 6, 11)], []
-    for ids in rows:
-        order = rng.sample(range(len(ids)), 6)
-        known = [index for index in range(len(ids)) if index not in order]
-        states.append(DecodeState([ids[index] for index in known], known, [0] * len(known), order))
-    plain = torch.stack(
-        [permlm.LanguageModel(model).log_probs(ids, x.targets) for ids, x in zip(rows, states, strict=True)]
-    )
-    with model.evaluating():
-        decoder = model.decoder(states)
-        for step in range(5):
-            decoder.advance(torch.tensor([ids[x.targets[step]] for ids, x in zip(rows, states, strict=True)]))
-            close(model.log_probs(decoder.states_BD), plain[:, step + 1], 1e-4)
+    rows = [[rng.randrange(9, 13) for _ in range(length)] for length in (19, 6, 11)]
+    orders = [rng.sample(range(len(ids)), 6) for ids in rows]
+    for ids, order, found in zip(rows, orders, decoded(model, rows, orders), strict=True):
+        close(found, permlm.LanguageModel(model).log_probs(ids, order), 1e-4)
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -10,7 +10,7 @@ from checkpoints import language_model
 from helpers import close, joint, json_rows, random_lm
 
 import permlm
-from permlm.inference import fill, gaps
+from permlm.inference import gaps, ranking
 
 ALPHABET = "abc"
 
@@ -52,7 +52,7 @@ def test_a_decoder_fills_several_gaps_by_the_whole_text_and_only_so():
 
 def test_the_posterior_is_a_fillings_probability_times_its_lengths(monkeypatch):
     monkeypatch.setattr(gaps, "_UNKNOWN_LENGTHS", range(1, 4))
-    monkeypatch.setattr(fill, "_WITNESSES", 27)
+    monkeypatch.setattr(ranking, "_WITNESSES", 27)
     lm, expected = random_lm("plm", ALPHABET, positions="absolute"), {}
     for length in (1, 2, 3):
         own = np.array([gap_log_prob(lm, "a", x, "ca") for x in fillings([length])])

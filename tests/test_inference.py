@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import REFERENCE, close, joint, letters, random_lm, random_model
+from helpers import REFERENCE, close, decoded, joint, letters, random_lm, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +16,6 @@ from permlm import PermlmError
 from permlm.api import LanguageModel
 from permlm.engine.batching import by_length
 from permlm.inference.sampling import Sampling
-from permlm.model.decoding import DecodeState
 
 SCHEMES = pytest.mark.parametrize("positions", ["relative", "absolute"])
 OBJECTIVES = pytest.mark.parametrize("objective", ["plm", "mlm", "clm"])
@@ -33,18 +32,13 @@ def token_scores(lm, text, *arguments, **options):
 @given(seed=st.integers(0, 10**6))
 def test_cached_steps_agree_with_one_uncached_pass_in_any_order(objective, positions, seed):
     model, rng = random_model(objective, positions=positions), random.Random(seed)
-    rows, states = [[rng.randrange(9, 14) for _ in range(length)] for length in (9, 5, 7)], []
-    for ids in rows:
-        order = range(len(ids) - 5, len(ids)) if objective == "clm" else rng.sample(range(len(ids)), 5)
-        known = [index for index in range(len(ids)) if index not in order]
-        states.append(DecodeState([ids[index] for index in known], known, [0] * len(known), order))
-    plain = torch.stack([LanguageModel(model).log_probs(ids, x.targets) for ids, x in zip(rows, states, strict=True)])
-    with model.evaluating():
-        decoder = model.decoder(states)
-        for step in range(4):
-            close(model.log_probs(decoder.states_BD), plain[:, step], 1e-4)
-            decoder.advance(torch.tensor([ids[x.targets[step]] for ids, x in zip(rows, states, strict=True)]))
-        close(model.log_probs(decoder.states_BD), plain[:, 4], 1e-4)
+    rows = [[rng.randrange(9, 14) for _ in range(length)] for length in (9, 5, 7, 6)]
+    orders = [
+        range(len(ids) - count, len(ids)) if objective == "clm" else rng.sample(range(len(ids)), count)
+        for ids, count in zip(rows, (2, 5, 4, 1), strict=True)
+    ]
+    for ids, order, found in zip(rows, orders, decoded(model, rows, orders), strict=True):
+        close(found, LanguageModel(model).log_probs(ids, order), 1e-4)
 
 
 @SCHEMES

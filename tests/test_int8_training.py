@@ -9,6 +9,7 @@ from helpers import close, random_batch, random_model, same_weights
 from torch import nn
 
 import permlm
+from permlm.engine.modes import training
 from permlm.kernels import apply_kernels, remove_kernels
 from permlm.kernels.cpu.native import library
 from permlm.kernels.precision import answering_in
@@ -56,7 +57,7 @@ def test_gradients_are_near_float32s_and_recomputing_does_not_change_them(family
         network.zero_grad()
         torch.manual_seed(0)
         with wrapped_layers(network, model.dtype, compile=False, recompute=recompute):
-            with model.training_precision():
+            with training(model):
                 loss = network(batch).query.sin().sum()
             loss.backward()
         return torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.grad is not None])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import permlm
 from permlm import Batch, Memory
 from permlm.api import LanguageModel
+from permlm.engine.modes import answering
 from permlm.formats.families import FAMILIES
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.native import layer, library
@@ -87,7 +88,7 @@ def test_whole_layers_match_the_plain_ones_and_skip_padding(monkeypatch, family,
     batch = Batch(batch.tokens, batch.ranks, batch.targets.clamp(min=2), segments=segments, real=real)
     memory = Memory(torch.randn(2, 3, 9, 16), torch.rand(3, 9) < 0.7) if family == "xlnet" else None
     plain = with_kernel(copy.deepcopy(model.network), "plain")(batch, memory, with_content=with_content)
-    with model.evaluating():
+    with answering(model):
         fast = model.network(batch, memory, with_content=with_content)
     assert calls == [real.sum()] * 2
     close(fast.query, plain.query, 5e-5)

@@ -11,7 +11,6 @@ from helpers import CHINESE, QUICK, REFERENCE, close, json_rows, prose, same_wei
 
 import permlm
 from permlm import PermlmError
-from permlm.engine.windows import window_of
 from permlm.pretraining.pretrain import _conclude
 from permlm.pretraining.recipes import choose_recipe, new_network
 from permlm.settings import PretrainOptions
@@ -152,7 +151,7 @@ def test_added_terms_become_single_tokens_and_the_old_ones_keep_their_weights(tm
     assert lm.tokenizer.encode("the zebrafish New York北京") == [20, 500, 502, 501]
     close(lm.hidden_states([20, 30]), before.hidden_states([20, 30]))
     assert lm.log_probs([500, 20], [0]).shape == (1, 503)
-    assert window_of(lm._model) == 512  # short training windows do not shrink what it reads
+    assert lm._engine.abilities.window == 512  # short training windows do not shrink what it reads
 
 
 def test_a_tokenizer_json_without_special_tokens_gets_them(tmp_path, corpus):

@@ -12,7 +12,7 @@ from checkpoints import DECODERS, language_model
 from helpers import close, joint, json_rows, letters, random_lm
 
 import permlm
-from permlm.inference import requests
+from permlm.engine import scoring
 from permlm.inference.pairs import _accuracy
 
 
@@ -91,12 +91,12 @@ def test_a_terminal_shades_words_and_shows_the_users_escape_codes_as_text(run, c
 
 
 def shared_and_alone(lm, monkeypatch, texts, context, method="forward"):
-    prefixes, prefix = [], requests.Prefix
-    monkeypatch.setattr(requests, "Prefix", lambda *arguments: prefixes.append(1) or prefix(*arguments))
+    prefixes, prefix = [], scoring.Prefix
+    monkeypatch.setattr(scoring, "Prefix", lambda *arguments: prefixes.append(1) or prefix(*arguments))
     options = {"context": context, "per_token": True, "orders": 2, "end": True}
     together = lm.score(texts, method, **options)
     assert len(prefixes) == 1
-    monkeypatch.setattr(requests, "_LEAST_SHARED", math.inf)
+    monkeypatch.setattr(scoring, "_LEAST_SHARED", math.inf)
     for ours, plain in zip(together, lm.score(texts, method, **options), strict=True):
         close([x.log_prob for x in ours.tokens], [x.log_prob for x in plain.tokens], 1e-4)
 

@@ -16,16 +16,17 @@ from pathlib import Path
 import numpy as np
 
 import permlm
-from permlm.engine.windows import closing, opening
-from permlm.inference.requests import ScoringRequest, score_requests
+from permlm.engine.abilities import Abilities
+from permlm.engine.engine import Engine
+from permlm.engine.requests import ScoringRequest
 
 
 def request(model, words, hidden, closed):
-    text, before = " ".join(words), opening(model)
+    text, before = " ".join(words), Abilities.of(model).opening
     ids, offsets = model.tokenizer.tokenize(text)
     owners = [text.count(" ", 0, max(end, start + 1)) for start, end in offsets]
     targets = [len(before) + index for index, word in enumerate(owners) if word in hidden]
-    return ScoringRequest(np.array(before + ids + (closing(model) if closed else [])), np.array(targets))
+    return ScoringRequest(np.array(before + ids + (Abilities.of(model).closing if closed else [])), np.array(targets))
 
 
 def loss(model, problems, closed):
@@ -33,7 +34,7 @@ def loss(model, problems, closed):
     asked = (
         requests if model.objective.sees_right else [ScoringRequest(x.ids, np.arange(1, len(x.ids))) for x in requests]
     )
-    found = score_requests(model, enumerate(asked))
+    found = Engine(model).score(enumerate(asked))
     total = sum(log_probs[np.isin(targets, requests[number].order)].sum() for number, targets, log_probs in found)
     return -total / sum(len(hidden) for _, hidden in problems)
 

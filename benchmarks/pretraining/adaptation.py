@@ -10,7 +10,8 @@ from pathlib import Path
 
 import permlm
 from permlm.data.corpus import Corpus
-from permlm.inference.requests import ScoringRequest, score_requests
+from permlm.engine.engine import Engine
+from permlm.engine.requests import ScoringRequest
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.start import converted
 from permlm.pretraining.stream import Stream
@@ -46,7 +47,7 @@ def main():
         samples = held_out(adapted).samples(World())
         problems = [row for sample in samples for row in zip(sample.tokens, sample.ranks, strict=True)]
         requests = [ScoringRequest(tokens, ranks.argsort()[(ranks == 0).sum() :]) for tokens, ranks in problems]
-        log_probs = [log_prob for _, _, part in score_requests(original, enumerate(requests)) for log_prob in part]
+        log_probs = [log_prob for _, _, part in Engine(original).score(enumerate(requests)) for log_prob in part]
         loss, passes = -sum(log_probs) / len(log_probs), len(log_probs) / len(problems)
         print(
             f"{'unmasked one at a time':24} {loss:.3f} nats on {len(log_probs)} targets, {passes:.1f} passes a window"

@@ -40,7 +40,7 @@ def independent(lm, text, filling):
         logits = lm.network.logits(states[0])
     gaps, length = Gaps(Template.parse(text), lm.tokenizer, len(text)), len(filling.targets)
     allowed = torch.from_numpy(np.stack([gaps.allowed(0, step, length) for step in range(length)]))
-    return logits.masked_fill(~(allowed & lm._model.ordinary_tokens()), -torch.inf).argmax(1).tolist()
+    return logits.masked_fill(~(allowed & torch.from_numpy(lm._engine.ordinary_V)), -torch.inf).argmax(1).tolist()
 
 
 def main():

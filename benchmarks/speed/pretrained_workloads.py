@@ -12,6 +12,7 @@ import transformers
 from workloads import Seconds, Work, forward_flops
 
 import permlm
+from permlm.engine.modes import answering
 
 BERT, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -77,7 +78,7 @@ def bert_encoding(setting, precision):
     model, peer = lm._model, transformers.AutoModel.from_pretrained(BERT, add_pooling_layer=False).eval()
     text_ids = np.reshape(lm.tokenizer.encode(TEXT)[: 8 * 126], (8, 126))
     ids = torch.tensor([lm.tokenizer.pack(row).ids for row in text_ids.tolist()])
-    ours = model.evaluating()(lambda: model.network(permlm.Batch(ids)).content)
+    ours = answering(model)(lambda: model.network(permlm.Batch(ids)).content)
     theirs = torch.inference_mode()(lambda: peer(ids).last_hidden_state)
     exact = theirs()
     if precision == "bf16":

@@ -20,6 +20,7 @@ import transformers
 from permlm.api import LanguageModel
 from permlm.engine.devices import find_device
 from permlm.engine.model import Model
+from permlm.engine.modes import answering
 from permlm.engine.provenance import Pretraining
 from permlm.formats.families.xlnet import XLNet
 from permlm.formats.loading import load_tokenizer
@@ -251,7 +252,7 @@ def encoding(setting, rows, length):
     model, peer = models(setting, "base")
     ids = torch.randint(32_000, (rows, length), device=model.network.device)
     return Work(
-        model.evaluating()(lambda: model.network(Batch(ids))),
+        answering(model)(lambda: model.network(Batch(ids))),
         torch.inference_mode()(model.autocast()(lambda: peer.transformer(ids, use_mems=False))),
         rows * forward_flops(model.network.config, length),
     )

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from permlm.errors import (
+    CancelledError,
     DataError,
     FormatError,
     HubError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         Results,
         Row,
         Texts,
+        cancel_on,
         finetune,
         load,
         prepare,
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "CancelledError",
     "DataError",
     "FormatError",
     "HubError",
@@ -53,6 +56,7 @@ __all__ = [
     "Texts",
     "TrainingError",
     "UnsupportedError",
+    "cancel_on",
     "explain",
     "finetune",
     "load",

@@ -54,6 +54,10 @@ class PermlmWarning(UserWarning):
     """The call went through, but its result is probably not what you want."""
 
 
+class CancelledError(PermlmError):
+    """The event of `cancel_on` was set. The model is unchanged."""
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from permlm.api import LanguageModel, load
-from permlm.engine.windows import closing, opening, window_of
+from permlm.engine.engine import Engine
+from permlm.engine.requests import ScoringRequest
 from permlm.errors import import_extra
 from permlm.inference.generate import Generator
-from permlm.inference.requests import ScoringRequest, score_requests
 from permlm.inference.sampling import Sampling
 from permlm.inference.words import LOG_PROB, RANK, TokenMeasures
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -50,13 +50,14 @@ class HarnessModel(_TemplateLM):
         if given.get("device") == _DEFAULT_DEVICE and not torch.cuda.is_available():
             del given["device"]
         self.lm = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **given)
+        self._engine, self._abilities = self.lm._engine, self.lm._engine.abilities
         # An untouched decoder gets the very tokens that the harness's transformers backend would give it.
-        self._is_bare = not self.lm._model.objective.sees_right and self.lm.tokenizer.special.layout == "decoder"
+        self._is_bare = not self._abilities.fills_gaps and self.lm.tokenizer.special.layout == "decoder"
 
     @property
     def eot_token_id(self) -> int:
         """What the harness gives as the context of a text that has none."""
-        return (opening(self.lm._model) or [self.lm.tokenizer.special.document_end])[0]
+        return (self._abilities.opening or [self.lm.tokenizer.special.document_end])[0]
 
     def tok_encode(self, string: str, **_: Any) -> list[int]:
         tokenizer = self.lm.tokenizer
@@ -94,17 +95,15 @@ class HarnessModel(_TemplateLM):
     ) -> list[tuple[float, bool]]:
         totals, is_greedy = np.zeros(len(requests)), np.ones(len(requests), dtype=bool)
         asked = ((index, self._request(*ids)) for index, (_, *ids) in enumerate(requests) if ids[1])
-        for index, _order, measures in score_requests(self.lm._model, asked, TokenMeasures(self.lm._model, False)):
+        for index, _order, measures in self._engine.score(asked, TokenMeasures(self._engine, False)):
             totals[index] += measures[:, LOG_PROB].sum()
             is_greedy[index] &= (measures[:, RANK] == 1).all()
         return list(zip(totals.tolist(), is_greedy.tolist(), strict=True))
 
     def _request(self, context: list[int], continuation: list[int]) -> ScoringRequest:
-        model = self.lm._model
-        before = [] if self._is_bare else opening(model)
-        after = [] if model.objective.autoregressive else closing(model)
+        before, after = [] if self._is_bare else self._abilities.opening, self._abilities.open_closing
         context = context[len(before) :] if context[: len(before)] == before else context
-        room = max(1, window_of(model) - len(before + continuation + after))
+        room = max(1, self._abilities.window - len(before + continuation + after))
         known = before + context[-room:]
         ids = np.array(known + continuation + after)
         return ScoringRequest(ids, len(known) + np.arange(len(continuation)), n_shared=len(known))
@@ -124,13 +123,13 @@ class HarnessModel(_TemplateLM):
 
     def _windows(self, text: str) -> Iterable[tuple[list[int], list[int]]]:
         """As in the transformers backend, they do not overlap. Each starts with one token of context."""
-        size = window_of(self.lm._model) - 1
+        size = self._abilities.window - 1
         windows = _rolling.get_rolling_token_windows(self._with_added_tokens(text), self.eot_token_id, size, 1)
         return map(_rolling.make_disjoint_window, windows)
 
     def _last_spaces(self, text: str) -> Iterable[tuple[list[int], list[int]]]:
         """The white space at the end of a text, which `score` leaves out, after the tokens before it."""
-        body, size = text.rstrip(), window_of(self.lm._model) // 2
+        body, size = text.rstrip(), self._abilities.window // 2
         if body != text:
             context = [self.eot_token_id, *self.tok_encode(body)]
             spaces = self.lm.tokenizer.tokenize(text[len(body) :], continues=True).ids
@@ -150,12 +149,12 @@ class HarnessModel(_TemplateLM):
         model, settings = self.lm._model, _utils.normalize_gen_kwargs(asked, _MOST_GENERATED)
         stops, max_tokens = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
         ids = self._with_added_tokens(prompt) or [self.eot_token_id]
-        ids = ids[-room:] if (room := window_of(model) - max_tokens) > 0 else ids
+        ids = ids[-room:] if (room := self._abilities.window - max_tokens) > 0 else ids
         if total := settings.pop("max_length", None):
             max_tokens = max(0, total - len(ids))
         temperature = float(settings.pop("temperature", 0)) if settings["do_sample"] else 0
-        model = replace(model, generation_config={"top_k": _TOP_K} | model.generation_config | settings)
-        writer = Generator(model, _TorchSampling(temperature), max_tokens, min_tokens=0, text_only=not self._is_bare)
+        engine = Engine(replace(model, generation_config={"top_k": _TOP_K} | model.generation_config | settings))
+        writer = Generator(engine, _TorchSampling(temperature), max_tokens, min_tokens=0, text_only=not self._is_bare)
         texts = map(self._decoded, writer.tokens_after(ids)) if self._is_bare else accumulate(writer.stream(prompt))
         text = ""
         for text in texts:

@@ -8,6 +8,7 @@ from permlm.api.files import Row, read_lines, write_predictions, write_scores, w
 from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
 from permlm.api.results import Results
+from permlm.engine.modes import cancel_on
 from permlm.model.batch import Batch
 from permlm.model.memory import Memory
 
@@ -18,6 +19,7 @@ __all__ = [
     "Results",
     "Row",
     "Texts",
+    "cancel_on",
     "finetune",
     "load",
     "prepare",

@@ -15,23 +15,23 @@ from permlm.api.results import Results
 from permlm.console import say, summed_reports
 from permlm.data.pairs import read_pairs
 from permlm.data.texts import InputText, input_texts, texts_to_score
+from permlm.engine.engine import Engine
 from permlm.engine.model import Model
+from permlm.engine.requests import ScoringRequest, StatesRequest, whole_distribution
 from permlm.engine.weights import fill_weights
-from permlm.engine.windows import closing, longest_pass, opening
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
 from permlm.formats.folder import describe, described, write_model
 from permlm.inference.arrays import write_embeddings
 from permlm.inference.correction.corrector import Correction, Corrector
 from permlm.inference.embed import Embedder, Pooling, TokenVectors
-from permlm.inference.fill import Filler, Filling, Ranking
+from permlm.inference.fill import Filler
 from permlm.inference.generate import Generation, Generator
 from permlm.inference.pairs import PairAccuracy, pair_accuracies
-from permlm.inference.requests import ScoringRequest, all_log_probs
+from permlm.inference.ranking import Filling, Ranking
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer
 from permlm.inference.score_rows import Totals, score_rows
-from permlm.model.batch import Batch
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
 from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
@@ -46,7 +46,7 @@ class LanguageModel:
     """What `load`, `pretrain` and `finetune` return. Given one string where it takes many, it gives one result."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._engine = model, Engine(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy holds the weights, the settings and the tokenizer, and is placed as this one is."""
@@ -87,8 +87,9 @@ class LanguageModel:
             >>> lm.encode("The cat")[1:-1] == lm.tokenizer.encode("The cat")
             True
         """
-        end = self._model.pretraining.text_end
-        return opening(self._model) + self.tokenizer.encode(text) + (closing(self._model) if end is None else [end])
+        abilities = self._engine.abilities
+        end = abilities.closing if abilities.text_end is None else [abilities.text_end]
+        return abilities.opening + self.tokenizer.encode(text) + end
 
     def log_probs(self, ids: Iterable[int], targets: Iterable[int]) -> Tensor:
         """[targets, vocabulary]: row t is log p(token at targets[t] | all non-targets, and targets[:t]).
@@ -103,13 +104,17 @@ class LanguageModel:
         """
         self.network.require_head()
         tokens, order = self._one_pass(ids), whole_numbers(targets, "targets")
-        seen: set[int] = set()
+        rows: dict[int, int] = {}
         for target in order:
             if not 0 <= target < len(tokens):
                 raise SettingsError(f"target {target} is out of range: there are {len(tokens)} ids, from 0")
-            SettingsError.require(target not in seen, f"target {target} is repeated")
-            seen.add(target)
-        return all_log_probs(self._model, ScoringRequest(np.array(tokens), np.array(order, dtype=np.int64)))
+            SettingsError.require(target not in rows, f"target {target} is repeated")
+            rows[target] = len(rows)
+        log_probs_PV = np.zeros((len(order), self.network.config.vocab_size), dtype=np.float32)
+        requests = [(None, ScoringRequest(np.array(tokens), np.array(order)))] if order else []
+        for _, some, values in self._engine.score(requests, whole_distribution):
+            log_probs_PV[[rows[target] for target in some]] = values
+        return torch.from_numpy(log_probs_PV).to(self.network.device)
 
     def hidden_states(self, ids: Iterable[int], segments: Iterable[int] | None = None) -> Tensor:
         """[ids, width]: the content stream. Every token sees every other; in a decoder, those on its left.
@@ -132,13 +137,11 @@ class LanguageModel:
             SettingsError.require(known, f"this model's segments run from 0 to {config.n_segments - 1}")
         if not tokens:
             return torch.zeros(0, config.width, device=self.network.device)
-        batch = Batch(torch.tensor([tokens]), segments=None if labels is None else torch.tensor([labels]))
-        with self._model.evaluating():
-            states_TD = self.network(self._model.send(batch)).content[0]
-        return states_TD.to(torch.float32, copy=True)
+        [(_, states_TD)] = self._engine.states([StatesRequest(tokens, labels)])
+        return torch.tensor(states_TD, device=self.network.device)
 
     def _one_pass(self, ids: Iterable[int]) -> list[int]:
-        tokens, limit = checked_ids(ids, self.network.config.vocab_size), longest_pass(self._model)
+        tokens, limit = checked_ids(ids, self.network.config.vocab_size), self._engine.abilities.longest_pass
         UnsupportedError.require(
             len(tokens) <= limit,
             f"{len(tokens):,} ids are more than this model's limit of {limit:,} for one pass; "
@@ -183,7 +186,7 @@ class LanguageModel:
         rows = list(texts_to_score(many, ReadOptions())) if are_rows(many) else [InputText(text, {}) for text in many]
         contexts = [context or None] * len(rows) if isinstance(context, str) else list(context)
         SettingsError.require(len(contexts) == len(rows), f"there are {len(rows)} texts, but {len(contexts)} contexts")
-        scorer = Scorer(self._model, method, orders, seed, per_token, per_word, word_boundaries, end)
+        scorer = Scorer(self._engine, method, orders, seed, per_token, per_word, word_boundaries, end)
         scores = Results(score for _, score in score_rows(scorer, map(InputText.after, rows, contexts)))
         return scores[0] if isinstance(texts, str) else scores
 
@@ -219,7 +222,7 @@ class LanguageModel:
             [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
         """
         how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries")
-        scorer, totals = Scorer(self._model, method, **how), Totals()
+        scorer, totals = Scorer(self._engine, method, **how), Totals()
         reading = ReadOptions.of(options | {"encoding": encoding})
         rows = texts_to_score(source(path), reading, text, text_field, context_column, list(map(str, listed(join_by))))
         for row, score in score_rows(scorer, (row.after(context or None) for row in rows)):
@@ -255,7 +258,7 @@ class LanguageModel:
             >>> lm.pairs([{"good": "The cat drinks milk.", "bad": "The milk cat drinks."}])[-1].accuracy
             1.0
         """
-        scorer = Scorer(self._model, method, **taken(options, "orders", "seed", "end"))
+        scorer = Scorer(self._engine, method, **taken(options, "orders", "seed", "end"))
         columns, sheet = list(map(str, listed(text))), None if out is None else Path(out)
         reading = ReadOptions.of(options)
         pairs = (pair for own in sources(data) for pair in read_pairs(own, reading, columns, group, context_column))
@@ -297,12 +300,12 @@ class LanguageModel:
             >>> lm.fill("The cat drinks <mask>.")[0].fills
             ['milk']
         """
-        filler = Filler(
-            self._model, top, beam, rank, samples, seed, temperature, listed(require), listed(ban), gap_mark
-        )
         given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
+        filler = Filler(
+            self._engine, top, beam, rank, given, samples, seed, temperature, listed(require), listed(ban), gap_mark
+        )
         with summed_reports():
-            found = [filler.search(one) if given is None else filler.ranked(one, given) for one in listed(text)]
+            found = list(filler(listed(text)))
         return Results(found[0]) if isinstance(text, str) else Results(map(Results, found))
 
     def correct(
@@ -319,7 +322,7 @@ class LanguageModel:
             >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
             'The cat drinks milk.'
         """
-        corrections = Results(Corrector(self._model, caution, listed(protect))(texts_given(texts)))
+        corrections = Results(Corrector(self._engine, caution, listed(protect))(texts_given(texts)))
         return corrections[0] if isinstance(texts, str) else corrections
 
     def correct_file(
@@ -345,7 +348,7 @@ class LanguageModel:
             [[], []]
         """
         rows, again = tee(input_texts(source(path), ReadOptions.of(options), text))
-        corrections = Corrector(self._model, caution, listed(protect))(row.text for row in rows)
+        corrections = Corrector(self._engine, caution, listed(protect))(row.text for row in rows)
         return (Row(row.text, row.fields, found, row.column) for found, row in zip(corrections, again, strict=True))
 
     def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
@@ -396,7 +399,7 @@ class LanguageModel:
         sampling = ("temperature", "top_k", "top_p", "seed", "repetition_penalty")
         require_known(options, [*sampling, "min_tokens", "suffix", "reencode_every"])
         chance = Sampling(**taken(options, *sampling))
-        return Generator(self._model, chance, max_tokens, **options)
+        return Generator(self._engine, chance, max_tokens, **options)
 
     def embed(self, texts: str | Iterable[str], pooling: Pooling | None = None) -> np.ndarray:
         """[texts, width]: one vector for each text.
@@ -410,7 +413,7 @@ class LanguageModel:
             >>> lm.embed(["The cat", "The dog"]).shape
             (2, 128)
         """
-        vectors = (embedder := Embedder(self._model, pooling)).texts(texts_given(texts))
+        vectors = (embedder := Embedder(self._engine, pooling)).texts(texts_given(texts))
         embedder.report()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -424,7 +427,7 @@ class LanguageModel:
             >>> lm.embed_tokens("The cat").offsets[:, [0, 2]].tolist()
             [[0, 3], [0, 7]]
         """
-        vectors = (embedder := Embedder(self._model)).tokens(texts_given(texts))
+        vectors = (embedder := Embedder(self._engine)).tokens(texts_given(texts))
         embedder.report()
         return vectors
 
@@ -457,7 +460,7 @@ class LanguageModel:
             2
         """
         rows = input_texts(source(path), ReadOptions.of(options | {"encoding": encoding}), text, text_field)
-        embedder = Embedder(self._model, pooling)
+        embedder = Embedder(self._engine, pooling)
         n_vectors = write_embeddings(embedder, (row.text for row in rows), Path(out), per_token)
         embedder.report()
         return n_vectors

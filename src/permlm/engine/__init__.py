@@ -1,4 +1,4 @@
-"""A model that is ready to run: network, tokenizer and head, with its device, precision and batching."""
+"""A model that is ready to answer. Jobs send requests to its `Engine`, which alone runs the network for them."""
 
 from permlm.engine.determinism import settle_vector_maths
 

@@ -1,8 +1,8 @@
-"""Putting rows of any number and length into batches."""
+"""Cutting a long text into windows, and putting rows of any number and length into batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -39,3 +39,19 @@ def by_length(lengths: Sequence[int], budget: int = BATCH_TOKENS) -> Iterator[li
 def packed_batch(rows: Sequence[Packed]) -> Batch:
     ids, segments = [row.ids for row in rows], pad([row.segments for row in rows])
     return Batch(pad(ids), segments=segments if torch.any(segments) else None, real=padding_mask(ids))
+
+
+class Overlap(NamedTuple):
+    seen: range
+    kept: range  # the part that this window answers for
+
+
+def overlapping(length: int, size: int) -> Iterator[Overlap]:
+    """Windows in which every token is kept once, with context on both sides of it where the text has any."""
+    margin, kept = size // 4, 0
+    while True:
+        start = max(0, min(kept - margin, length - size))
+        stop = min(length, start + size)
+        yield Overlap(range(start, stop), range(kept, kept := length if stop == length else stop - margin))
+        if kept == length:
+            return

@@ -1,7 +1,5 @@
-"""A model, whatever format it came from: a network, its tokenizer and head, and what is known of its training."""
+"""A model, whatever format it came from: a network with its tokenizer and head, on a device and in a precision."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -15,11 +13,8 @@ from permlm.kernels import apply_kernels
 from permlm.kernels.cpu import native
 from permlm.kernels.cuda import graphs
 from permlm.kernels.cuda.attention import checked_attention
-from permlm.kernels.cuda.decoding import FEWEST_STEPS, ReplayedDecoder
 from permlm.kernels.overrides import override
-from permlm.kernels.precision import answering_in
 from permlm.model.batch import Batch
-from permlm.model.decoding import CachedDecoder, Decoder, DecodeState
 from permlm.model.heads import TaskHead
 from permlm.model.memory import Memory
 from permlm.model.network import Network
@@ -61,12 +56,6 @@ class Model:
         """All of them, unless adapters are being trained."""
         return {name: weight.detach() for name, weight in self.modules().named_parameters() if weight.requires_grad}
 
-    def cast_frozen_layers(self) -> None:
-        """Autocast would cast these matrices again at every call. They are never saved, so once is enough."""
-        for module in self.network.modules():
-            if isinstance(module, nn.Linear) and not module.weight.requires_grad and self.dtype != torch.int8:
-                module.weight.data = module.weight.data.to(self.dtype)
-
     @property
     def objective(self) -> Objective:
         return objective_named(self.pretraining.objective)
@@ -104,45 +93,9 @@ class Model:
         """[B, P, D]: the state from which each target is predicted; and the next memory."""
         return self.objective.target_states(self.network, self.send(batch), self.tokenizer.special.mask, memory)
 
-    def decoder(self, rows: list[DecodeState], memory: Memory | None = None) -> Decoder:
-        decoder = self.objective.decoder(self.network, rows, self.tokenizer.special.mask, memory)
-        is_long = self.replays and len(rows[0].targets) >= FEWEST_STEPS
-        return ReplayedDecoder(decoder) if is_long and isinstance(decoder, CachedDecoder) else decoder
-
     def log_probs(self, states: Tensor) -> Tensor:
         return self.network.logits(states).float().log_softmax(-1)
-
-    def ordinary_tokens(self) -> Tensor:
-        """[V]: True for the tokens that stand for text. The embedding may have rows that no token uses."""
-        ordinary_V = torch.zeros(self.network.config.vocab_size, dtype=torch.bool)
-        ordinary_V[: self.tokenizer.vocab_size] = True
-        ordinary_V[list(self.tokenizer.special.all)] = False
-        return self.send(ordinary_V)
 
     def autocast(self) -> torch.autocast:
         is_half = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.network.device.type, self.dtype if is_half else None, enabled=is_half)
-
-    def training_precision(self) -> AbstractContextManager[Any]:
-        """For a forward pass with gradients. int8 rounds only the products with frozen weights."""
-        return answering_in(torch.int8) if self.dtype == torch.int8 else self.autocast()
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """No gradients and no dropout, in the model's precision. Clone a tensor made here before a user gets it."""
-        training = [module for module in self.modules().modules() if module.training] if self._may_train else []
-        for module in training:
-            module.training = False
-        # The compiled kernels read bf16 weights themselves, and keep the states in float32.
-        is_native = self.dtype != torch.float16 and native.is_built() and self.network.device.type == "cpu"
-        autocast = nullcontext() if is_native and not self.in_training else self.autocast()
-        try:
-            with torch.inference_mode(), answering_in(torch.float32 if self.in_training else self.dtype), autocast:
-                yield
-        finally:
-            for module in training:
-                module.training = True
-
-    @property
-    def _may_train(self) -> bool:
-        return self.network.training or (self.head is not None and self.head.training)

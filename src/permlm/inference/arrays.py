@@ -17,12 +17,10 @@ _BLOCK_TEXTS = 256
 def write_embeddings(embedder: Embedder, texts: Iterable[str], path: Path, per_token: bool) -> int:
     """One vector a text; or one a token, with their offsets in a second file. Gives their number."""
     require_unused_file(path)
-    model, n_texts, n_vectors = embedder.model, 0, 0
+    width, n_texts, n_vectors = embedder.engine.abilities.width, 0, 0
     with ExitStack() as stack:
         # The vectors get their name last, so offsets without them are what an unfinished command left.
-        add_vectors = stack.enter_context(
-            _growing(stack.enter_context(new_output(path)), "<f4", model.network.config.width)
-        )
+        add_vectors = stack.enter_context(_growing(stack.enter_context(new_output(path)), "<f4", width))
         if per_token:
             if not _holds_offsets(offsets := path.with_suffix(".offsets.npy")):
                 require_unused_file(offsets)

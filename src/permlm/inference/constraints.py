@@ -11,9 +11,9 @@ from permlm.inference.gaps import Gaps
 from permlm.text.scripts import SENTENCE_END, is_unspaced, is_word_character
 
 Slot = tuple[int, int]  # a gap, and a step in it
-Plan = dict[Slot, int]  # where the tokens of the required texts stand
+Placement = dict[Slot, int]  # where the tokens of the required texts stand
 
-MAX_PLANS = 256
+MAX_PLACEMENTS = 256
 _LONGEST_COPY = 3  # tokens in a row that a sentence may share with the text around it; twice that in characters
 _BREAKS_SENTENCE = r"[.!?。！？…\n\r\"“”()\[\]{}（）「」《》]"
 
@@ -25,14 +25,14 @@ class Constraints:
         by_character = self.tokenizer.spaces == "tokens" or is_unspaced("".join(gaps.template.fragments).strip()[:1])
         self._copy_length = _LONGEST_COPY * (2 if by_character else 1)
 
-    def lengths(self, gap: int, sees_right: bool) -> Sequence[int]:
+    def lengths(self, gap: int, fills_gaps: bool) -> Sequence[int]:
         """The numbers of tokens to try."""
         own = self.gaps.template.gaps[gap]
         if own.kind == "sentence":
             usual = self.gaps.sentence_length()
             # A model that sees the gap's end needs a search for each length, and writes to fit it.
             shortest, longest = max(3, round(0.8 * usual)), round(1.25 * usual)
-            return sorted({shortest, usual, longest}) if sees_right else range(shortest, longest + 3)
+            return sorted({shortest, usual, longest}) if fills_gaps else range(shortest, longest + 3)
         if own.kind == "damaged":
             return self._damaged_lengths(gap)
         if own.kind == "unknown" and self.require:
@@ -66,7 +66,7 @@ class Constraints:
         """What token by token cannot be seen: the bytes of a broken character, or a ban that ends with a space."""
         return not any("\ufffd" in fill or any(term in f" {fill} ".lower() for term in self.ban) for fill in fills)
 
-    def plans(self, gaps: Sequence[int], lengths: Sequence[int]) -> list[Plan]:
+    def placements(self, gaps: Sequence[int], lengths: Sequence[int]) -> list[Placement]:
         """Every way to place all the required texts."""
         places = [
             [
@@ -77,15 +77,17 @@ class Constraints:
             ]
             for text in self.require
         ]
-        plans: list[Plan] = []
+        placements: list[Placement] = []
         for parts in product(*places):
-            if len(plan := {slot: token for part in parts for slot, token in part.items()}) == sum(map(len, parts)):
-                plans.append(plan)
+            placement = {slot: token for part in parts for slot, token in part.items()}
+            if len(placement) == sum(map(len, parts)):
+                placements.append(placement)
                 SettingsError.require(
-                    len(plans) <= MAX_PLANS,
-                    f"the required texts fit in over the limit of {MAX_PLANS} ways; require fewer, or shorten the gaps",
+                    len(placements) <= MAX_PLACEMENTS,
+                    f"the required texts fit in over the limit of {MAX_PLACEMENTS} ways; "
+                    "require fewer, or shorten the gaps",
                 )
-        return plans
+        return placements
 
     def _required_ids(self, text: str, gap: int, start: int) -> list[int]:
         if start == 0:

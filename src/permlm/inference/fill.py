@@ -1,55 +1,42 @@
-"""Filling gaps jointly: the search proposes fillings of each length, and they are then ranked or drawn from."""
+"""Filling gaps jointly, in three stages: propose fillings of each length, score what the ranking needs, and select.
+
+All the texts of a call go through each stage together, so the engine can batch them.
+"""
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from permlm.engine.batching import in_blocks
-from permlm.engine.model import Model
+from permlm.engine.engine import Engine
 from permlm.errors import DataError, SettingsError, UnsupportedError
 from permlm.inference.constraints import Constraints
 from permlm.inference.gap_groups import GapGroup, gap_groups, widest_window
 from permlm.inference.gaps import Gaps, Template
-from permlm.inference.requests import ScoringRequest, total_log_probs
+from permlm.inference.ranking import Contest, Filling, Ranked, Ranking, cost_under, judge, likeliest_of_each_length
 from permlm.inference.search import Proposal, Search
-from permlm.notebook import Shown
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 
-Ranking = Literal["total", "mean", "text", "posterior"]
-
 MAX_COMBINATIONS = 1000
 MAX_SEARCH = 200_000  # combinations of lengths × beam × gap tokens
+_TEXTS_AT_ONCE = 256
 _DRAWN_AT_ONCE = 64
 _FEWEST_DRAWN = 32
-_WITNESSES, _WITNESSED_TOKENS = 3, 8  # fillings of each length, and tokens after them, that tell how likely it is
-
-
-@dataclass(frozen=True)
-class Filling(Shown):
-    text: str
-    fills: list[str]  # one for each gap
-    log_prob: float  # of all the gaps' tokens together; under the ranking "text", of the whole text
-    ids: list[int]  # `log_probs(ids, targets)` gives that log_prob
-    targets: list[int]
-
-
-class _Ranked(NamedTuple):
-    filling: Filling  # with no text yet
-    shift: float = 0.0  # added to its log-probability for the ranking
 
 
 @dataclass(frozen=True)
 class Filler:
-    model: Model
+    engine: Engine
     top: int = 5
     beam: int | None = None
     rank: Ranking | None = None
+    candidates: Sequence[Sequence[str]] | None = None
     samples: int | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -59,7 +46,7 @@ class Filler:
 
     def __post_init__(self) -> None:
         check_number("top", self.top, 1, MAX_SEARCH)
-        check_number("beam", self._beam, self.top)
+        check_number("beam", self.width, self.top)
         check_choice("rank", self.rank or "total", Ranking)
         check_number("samples", 1 if self.samples is None else self.samples, 1, MAX_SEARCH)
         check_number("seed", self.seed or 0, 0)
@@ -72,210 +59,219 @@ class Filler:
             self.gap_mark is None or len(check_text(self.gap_mark, "--gap-mark").strip()) == len(self.gap_mark) == 1
         )
         SettingsError.require(is_mark, f"--gap-mark must be one character, not {self.gap_mark!r}")
-        self.model.network.require_head()
-
-    @property
-    def _beam(self) -> int:
-        return max(16, 2 * self.top) if self.beam is None else self.beam
-
-    def search(self, text: str) -> list[Filling]:
-        gaps = self._gaps(text)
-        constraints = Constraints(gaps, self.require, self.ban)
-        lengths = [constraints.lengths(gap, self.model.objective.sees_right) for gap in range(len(gaps.starts))]
-        DataError.require(all(lengths), "the model's vocabulary cannot spell a damaged word of this text")
-        self._check_size(lengths)
-        groups = list(gap_groups(self.model, gaps.contexts, [own[-1] for own in lengths]))
-        SettingsError.require(len(groups) == 1 or not self.require, "--require needs gaps that lie in one window")
-        filler = self._with_ranking(gaps, lengths)
-        found = (
-            filler._drawn(text, constraints, groups, lengths)
-            if self.samples
-            else filler._best(constraints, groups, lengths)
-        )
-        limits = " and --require and --ban" if self.require or self.ban else ""
-        DataError.require(found, f"no token of this model's vocabulary fits the gap and the spaces around it{limits}")
-        fillings = _with_texts(found, gaps.template, distinct=not self.samples)
-        return list(islice(fillings, self.samples or self.top))
-
-    def ranked(self, text: str, candidates: Sequence[Sequence[str]]) -> list[Filling]:
-        """All of the candidates, best first. Each has its own length, whatever the gap says."""
         SettingsError.require(
-            not (self.samples or self.require or self.ban or self.gap_mark),
+            self.candidates is None or not (self.samples or self.require or self.ban or self.gap_mark),
             "--candidate does not go with --samples, --require, --ban or --gap-mark",
         )
-        gaps = self._gaps(text)
-        n_gaps = len(gaps.starts)
-        SettingsError.require(candidates, "the list of candidates is empty")
+        SettingsError.require(self.candidates is None or self.candidates, "the list of candidates is empty")
+        self.engine.require_head()
+
+    @property
+    def width(self) -> int:
+        return max(16, 2 * self.top) if self.beam is None else self.beam
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[list[Filling]]:
+        kind = _Candidates if self.candidates else _Samples if self.samples else _Best
+        for block in in_blocks(texts, _TEXTS_AT_ONCE):
+            problems: list[_Problem] = [kind(self, text) for text in block]
+            self.engine.decode(x for problem in problems for search in problem.searches for x in search.requests)
+            contests = [problem.contests() for problem in problems]
+            judge(self.engine, [contest for own in contests for contest in own])
+            yield from (problem.fillings(own) for problem, own in zip(problems, contests, strict=True))
+
+
+class _Problem(ABC):
+    """One text on its way through the stages."""
+
+    searches: Sequence[Search] = ()
+
+    def __init__(self, options: Filler, text: str) -> None:
+        self.options, self.text, self.abilities = options, text, options.engine.abilities
+        template = Template.parse(text, options.gap_mark)
+        self.gaps = Gaps(template, options.engine.tokenizer, widest_window(self.abilities), options.require)
+        self.lengths = self._lengths()
+        self.groups = list(gap_groups(self.abilities, self.gaps.contexts, [own[-1] for own in self.lengths]))
+        self.rank = self._ranking()
+
+    @abstractmethod
+    def _lengths(self) -> list[Sequence[int]]:
+        """For each gap, its numbers of tokens, rising."""
+
+    @abstractmethod
+    def contests(self) -> list[Contest]:
+        """One for each group of gaps."""
+
+    @abstractmethod
+    def fillings(self, contests: list[Contest]) -> list[Filling]: ...
+
+    def _ranking(self) -> Ranking:
+        rank, kinds = self.options.rank, {gap.kind for gap in self.gaps.template.gaps}
+        is_blind = not self.abilities.fills_gaps and any(self.gaps.contexts[1:])
+        UnsupportedError.require(
+            not is_blind or rank == "text" or (rank is None and kinds != {"tokens"}),
+            "this model reads left to right only. End the text at the gap; or give --rank text, to weigh all the text",
+        )
+        if rank or is_blind:
+            return rank or "text"
+        if "sentence" in kinds:
+            return "mean"
+        return "posterior" if kinds != {"tokens"} and any(len(own) > 1 for own in self.lengths) else "total"
+
+    def _with_texts(self, found: list[Ranked], distinct: bool = True) -> Iterator[Filling]:
+        template, seen = self.gaps.template, set[str]()
+        for filling, _ in found:
+            if (text := template.text(filling.fills)) not in seen or not distinct:
+                seen.add(text)
+                fills = [x for gap, fill in zip(template.gaps, filling.fills, strict=True) for x in gap.lost(fill)]
+                yield replace(filling, text=text, fills=fills)
+
+
+class _Candidates(_Problem):
+    """All of the user's candidates, best first. Each has its own length, whatever the gap says."""
+
+    def _lengths(self) -> list[Sequence[int]]:
+        gaps, n_gaps, candidates = self.gaps, len(self.gaps.starts), self.options.candidates or ()
         for fills in candidates:
             DataError.require(
                 len(fills) == n_gaps, f"the text has {n_gaps} gap(s), but the candidate {list(fills)} has {len(fills)}"
             )
-        distinct = list(dict.fromkeys(tuple(map(gaps.trimmed, range(n_gaps), fills)) for fills in candidates))
-        encoded = [[gaps.encoded(gap, fill) for gap, fill in enumerate(fills)] for fills in distinct]
-        lengths = [sorted(set(map(len, options))) for options in zip(*encoded, strict=True)]
-        filler = self._with_ranking(gaps, lengths)
-        # With the candidates given, there are no others from which to tell how likely a length is.
-        filler = replace(filler, rank="text") if filler.rank == "posterior" else filler
-        found = [_Ranked(Filling("", list(fills), 0.0, [], [])) for fills in distinct]
-        for group in gap_groups(self.model, gaps.contexts, [own[-1] for own in lengths]):
-            requests = [filler._request(group, [ids[gap] for gap in group.gaps]) for ids in encoded]
-            totals = total_log_probs(self.model, requests).tolist()
-            parts = (_Ranked(_filling([], request, total)) for request, total in zip(requests, totals, strict=True))
-            found = list(map(_joined, found, parts))
-        return list(_with_texts(sorted(found, key=filler._cost), gaps.template))
+        self.fills = list(dict.fromkeys(tuple(map(gaps.trimmed, range(n_gaps), fills)) for fills in candidates))
+        self.parts = [tuple(tuple(gaps.encoded(*fill)) for fill in enumerate(fills)) for fills in self.fills]
+        return [sorted(set(map(len, options))) for options in zip(*self.parts, strict=True)]
 
-    def _gaps(self, text: str) -> Gaps:
-        return Gaps(Template.parse(text, self.gap_mark), self.model.tokenizer, widest_window(self.model), self.require)
+    def _ranking(self) -> Ranking:
+        """With the candidates given, there are no others from which to tell how likely a length is."""
+        return "text" if (rank := super()._ranking()) == "posterior" else rank
 
-    def _check_size(self, lengths: list[Sequence[int]]) -> None:
+    def contests(self) -> list[Contest]:
+        found = []
+        for group in self.groups:
+            own = slice(group.gaps.start, group.gaps.stop)
+            proposals, fills = [Proposal(parts[own]) for parts in self.parts], [list(x[own]) for x in self.fills]
+            found.append(Contest(group, self.rank, proposals, fills, is_scored=False))
+        return found
+
+    def fillings(self, contests: list[Contest]) -> list[Filling]:
+        found = [Ranked()] * len(self.fills)
+        for contest in contests:
+            found = list(map(Ranked.then, found, contest.ranked()))
+        return list(self._with_texts(sorted(found, key=cost_under(self.rank))))
+
+
+class _Searched(_Problem):
+    """Fillings that a search proposes."""
+
+    def __init__(self, options: Filler, text: str) -> None:
+        super().__init__(options, text)
+        SettingsError.require(
+            len(self.groups) == 1 or not options.require, "--require needs gaps that lie in one window"
+        )
+        self.searches = [search for group in self.groups for search in self._searches(group)]
+
+    @abstractmethod
+    def _searches(self, group: GapGroup) -> Iterator[Search]: ...
+
+    def _lengths(self) -> list[Sequence[int]]:
+        options = self.options
+        self.constraints = Constraints(self.gaps, options.require, options.ban)
+        lengths = [self.constraints.lengths(gap, self.abilities.fills_gaps) for gap in range(len(self.gaps.starts))]
+        DataError.require(all(lengths), "the model's vocabulary cannot spell a damaged word of this text")
         n_combinations = math.prod(min(len(own), MAX_COMBINATIONS + 1) for own in lengths)
         SettingsError.require(
             n_combinations <= MAX_COMBINATIONS,
             f"these gaps have more than the limit of {MAX_COMBINATIONS:,} combinations of lengths; narrow their ranges",
         )
-        size = (self.samples or n_combinations * self._beam) * sum(own[-1] for own in lengths)
+        size = (options.samples or n_combinations * options.width) * sum(own[-1] for own in lengths)
         SettingsError.require(
             size <= MAX_SEARCH,
             f"this search (combinations of lengths × beam × gap tokens = {size:,}) is past the limit of "
             f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller --beam, --top or --samples",
         )
+        return lengths
 
-    def _with_ranking(self, gaps: Gaps, lengths: Sequence[Sequence[int]]) -> "Filler":
-        objective, kinds = self.model.objective, {gap.kind for gap in gaps.template.gaps}
-        is_blind = not objective.sees_right and any(gaps.contexts[1:])
-        UnsupportedError.require(
-            not is_blind or self.rank == "text" or (self.rank is None and kinds != {"tokens"}),
-            "this model reads left to right only. End the text at the gap; or give --rank text, to weigh all the text",
-        )
-        if self.rank:
-            return self
-        if is_blind:
-            return replace(self, rank="text")
-        if "sentence" in kinds:
-            return replace(self, rank="mean")
-        is_open = kinds != {"tokens"} and any(len(own) > 1 for own in lengths)
-        return replace(self, rank="posterior" if is_open else "total")
+    def _combinations(self, group: GapGroup) -> list[tuple[int, ...]]:
+        return list(product(*(self.lengths[gap] for gap in group.gaps)))
 
-    def _request(self, group: GapGroup, parts: Sequence[Sequence[int]]) -> ScoringRequest:
-        return group.text_request(parts) if self.rank == "text" else group.request(parts)
+    def _shortlist(self, group: GapGroup) -> list[Proposal]:
+        return [proposal for search in self.searches if search.group is group for proposal in search.proposals]
 
-    def _cost(self, ranked: _Ranked) -> float:
-        filling = ranked.filling
-        return -filling.log_prob / len(filling.targets) if self.rank == "mean" else -filling.log_prob - ranked.shift
-
-    def _best(self, constraints: Constraints, groups: list[GapGroup], lengths: list[Sequence[int]]) -> list[_Ranked]:
-        found = [_NOTHING]
-        for group in groups:
-            choices = list(product(*(lengths[gap] for gap in group.gaps)))
-            # A decoder's proposals ignore the text after the gap, so it needs more of them.
-            sees_right = self.model.objective.sees_right
-            width = self._beam * (1 if sees_right or self.beam or self.rank != "text" else 4)
-            search = Search(self.model, constraints, group, width)
-            if sees_right or len(group.gaps) > 1 or self.require:
-                proposals = [proposal for choice in choices for proposal in search(choice)]
-            else:
-                proposals = search(choices[-1], shorter=[length for (length,) in choices[:-1]])
-            n_kept = max(self.top, width // len(choices)) if self.rank == "text" else width
-            kept = [x for alike in _by_lengths(proposals) for x in sorted(alike, key=lambda x: -x.log_prob)[:n_kept]]
-            own = self._distinct([ranked for _, ranked in self._judged(constraints, group, kept)])
-            found = self._distinct([_joined(first, second) for first in found for second in own[: 2 * self.top]])
+    def contests(self) -> list[Contest]:
+        found = []
+        for group in self.groups:
+            proposals = self._shortlist(group)
+            spelled = {x.parts: list(map(self.gaps.spelled, group.gaps, x.parts)) for x in proposals}
+            proposals = [x for x in proposals if self.constraints.accepts(spelled[x.parts])]
+            limits = " and --require and --ban" if self.options.require or self.options.ban else ""
+            DataError.require(
+                proposals, f"no token of this model's vocabulary fits the gap and the spaces around it{limits}"
+            )
+            found.append(Contest(group, self.rank, proposals, [spelled[x.parts] for x in proposals]))
         return found
 
-    def _distinct(self, found: list[_Ranked]) -> list[_Ranked]:
-        """Different tokens can spell the same text; the likeliest spelling stands for it."""
-        distinct: dict[tuple[str, ...], _Ranked] = {}
-        for ranked in sorted(found, key=self._cost):
-            distinct.setdefault(tuple(ranked.filling.fills), ranked)
-        return list(distinct.values())[: self._beam]
 
-    def _drawn(
-        self, text: str, constraints: Constraints, groups: list[GapGroup], lengths: list[Sequence[int]]
-    ) -> list[_Ranked]:
-        """A pool is drawn token by token. Drawing from it again, by weight, undoes the constraints' bias."""
-        assert self.samples is not None
-        rng = np.random.default_rng(None if self.seed is None else [self.seed, zlib.crc32(text.encode())])
-        found = [_NOTHING] * self.samples
-        for group in groups:
-            choices = list(product(*(lengths[gap] for gap in group.gaps)))
-            n_each = math.ceil(max(_FEWEST_DRAWN, 4 * self.samples) / len(choices))
-            pool = [
-                proposal
-                for choice in choices
-                for block in in_blocks(range(n_each), _DRAWN_AT_ONCE)
-                for proposal in Search(self.model, constraints, group, len(block), rng, self.temperature or 1)(choice)
-            ]
-            if not (judged := list(self._judged(constraints, group, pool))):
-                return []
-            log_weights = np.array([x.log_weight + y.filling.log_prob + y.shift - x.log_prob for x, y in judged])
-            if any(constraints.gaps.template.gaps[gap].kind == "sentence" for gap in group.gaps):
+class _Best(_Searched):
+    @property
+    def _width(self) -> int:
+        """A decoder's proposals ignore the text after the gap, so it needs more of them."""
+        is_blind = not self.abilities.fills_gaps and self.rank == "text"
+        return self.options.width * (4 if is_blind and not self.options.beam else 1)
+
+    def _searches(self, group: GapGroup) -> Iterator[Search]:
+        engine, combinations = self.options.engine, self._combinations(group)
+        if self.abilities.fills_gaps or len(group.gaps) > 1 or self.options.require:
+            yield from (Search(engine, self.constraints, group, lengths, self._width) for lengths in combinations)
+        else:
+            shorter = [length for (length,) in combinations[:-1]]
+            yield Search(engine, self.constraints, group, combinations[-1], self._width, shorter=shorter)
+
+    def _shortlist(self, group: GapGroup) -> list[Proposal]:
+        share = max(self.options.top, self._width // len(self._combinations(group)))
+        likeliest = likeliest_of_each_length(super()._shortlist(group), share if self.rank == "text" else self._width)
+        return [proposal for alike in likeliest for proposal in alike]
+
+    def fillings(self, contests: list[Contest]) -> list[Filling]:
+        found, top = [Ranked()], self.options.top
+        for contest in contests:
+            own = self._distinct(contest.ranked())[: 2 * top]
+            found = self._distinct([first.then(second) for first in found for second in own])
+        return list(islice(self._with_texts(found), top))
+
+    def _distinct(self, found: list[Ranked]) -> list[Ranked]:
+        """Different tokens can spell the same text; the likeliest spelling stands for it."""
+        distinct: dict[tuple[str, ...], Ranked] = {}
+        for ranked in sorted(found, key=cost_under(self.rank)):
+            distinct.setdefault(tuple(ranked.filling.fills), ranked)
+        return list(distinct.values())[: self.options.width]
+
+
+class _Samples(_Searched):
+    """A pool is drawn token by token. Drawing from it again, by weight, undoes the constraints' bias."""
+
+    def __init__(self, options: Filler, text: str) -> None:
+        self.count = options.samples or 1
+        self.rng = np.random.default_rng(None if options.seed is None else [options.seed, zlib.crc32(text.encode())])
+        super().__init__(options, text)
+
+    def _searches(self, group: GapGroup) -> Iterator[Search]:
+        engine, temperature = self.options.engine, self.options.temperature or 1
+        combinations = self._combinations(group)
+        n_each = math.ceil(max(_FEWEST_DRAWN, 4 * self.count) / len(combinations))
+        for lengths, block in product(combinations, in_blocks(range(n_each), _DRAWN_AT_ONCE)):
+            # Each has its own generator, so that its draws do not depend on which others share its batch.
+            yield Search(engine, self.constraints, group, lengths, len(block), self.rng.spawn(1)[0], temperature)
+
+    def fillings(self, contests: list[Contest]) -> list[Filling]:
+        found = [Ranked()] * self.count
+        for contest in contests:
+            pool = contest.ranked()
+            pairs = zip(contest.proposals, pool, strict=True)
+            log_weights = np.array([x.log_weight + y.filling.log_prob + y.shift - x.log_prob for x, y in pairs])
+            if any(self.gaps.template.gaps[gap].kind == "sentence" for gap in contest.group.gaps):
                 # Sentences' weights differ so much that one would be drawn every time. The heavier half count alike.
                 log_weights = np.where(log_weights >= np.median(log_weights), 0, -np.inf)
             # Evenly spaced points repeat a filling only if it has more than its share of the weight.
             cumulative = np.exp(log_weights - log_weights.max()).cumsum()
-            points = (rng.random() + rng.permutation(self.samples)) / self.samples * cumulative[-1]
+            points = (self.rng.random() + self.rng.permutation(self.count)) / self.count * cumulative[-1]
             drawn = cumulative.searchsorted(points, side="right")
-            found = [_joined(first, judged[index][1]) for first, index in zip(found, drawn, strict=True)]
-        return found
-
-    def _judged(
-        self, constraints: Constraints, group: GapGroup, proposals: list[Proposal]
-    ) -> Iterator[tuple[Proposal, _Ranked]]:
-        spelled = {x.parts: list(map(constraints.gaps.spelled, group.gaps, x.parts)) for x in proposals}
-        proposals = [x for x in proposals if constraints.accepts(spelled[x.parts])]
-        requests = {x.parts: self._request(group, x.parts) for x in proposals}
-        log_probs = {x.parts: x.log_prob for x in proposals}
-        if self.rank == "text":
-            log_probs = dict(zip(requests, total_log_probs(self.model, list(requests.values())).tolist(), strict=True))
-        shifts = self._length_log_probs(group, proposals) if self.rank == "posterior" else {}
-        for x in proposals:
-            filling = _filling(spelled[x.parts], requests[x.parts], log_probs[x.parts])
-            yield x, _Ranked(filling, shifts.get(_lengths(x), 0.0))
-
-    def _length_log_probs(self, group: GapGroup, proposals: list[Proposal]) -> dict[tuple[int, ...], float]:
-        """log p(lengths, context), up to a constant.
-
-        For any filling, p(text) = p(filling | lengths, context) × p(lengths, context). So the likeliest fillings of
-        each length, scored both ways, tell the second factor.
-        """
-        distinct = list({proposal.parts: proposal for proposal in proposals}.values())
-        witnesses = [sorted(alike, key=lambda x: -x.log_prob)[:_WITNESSES] for alike in _by_lengths(distinct)]
-        requests = [group.text_request(x.parts, _WITNESSED_TOKENS) for alike in witnesses for x in alike]
-        totals, total = iter(total_log_probs(self.model, requests)), np.logaddexp.reduce
-        return {
-            _lengths(alike[0]): float(total([next(totals) for _ in alike]) - total([x.log_prob for x in alike]))
-            for alike in witnesses
-        }
-
-
-_NOTHING = _Ranked(Filling("", [], 0.0, [], []))
-
-
-def _lengths(proposal: Proposal) -> tuple[int, ...]:
-    return tuple(map(len, proposal.parts))
-
-
-def _by_lengths(proposals: list[Proposal]) -> list[list[Proposal]]:
-    groups: dict[tuple[int, ...], list[Proposal]] = {}
-    for proposal in proposals:
-        groups.setdefault(_lengths(proposal), []).append(proposal)
-    return list(groups.values())
-
-
-def _filling(fills: list[str], request: ScoringRequest, log_prob: float) -> Filling:
-    return Filling("", fills, log_prob, request.ids.tolist(), request.order.tolist())
-
-
-def _joined(first: _Ranked, second: _Ranked) -> _Ranked:
-    one, other = first.filling, second.filling
-    targets = one.targets + [len(one.ids) + target for target in other.targets]
-    filling = Filling("", one.fills + other.fills, one.log_prob + other.log_prob, one.ids + other.ids, targets)
-    return _Ranked(filling, first.shift + second.shift)
-
-
-def _with_texts(found: list[_Ranked], template: Template, distinct: bool = True) -> Iterator[Filling]:
-    seen: set[str] = set()
-    for filling, _ in found:
-        if (text := template.text(filling.fills)) not in seen or not distinct:
-            seen.add(text)
-            fills = [part for gap, fill in zip(template.gaps, filling.fills, strict=True) for part in gap.lost(fill)]
-            yield replace(filling, text=text, fills=fills)
+            found = [first.then(pool[index]) for first, index in zip(found, drawn, strict=True)]
+        return list(self._with_texts(found, distinct=False))

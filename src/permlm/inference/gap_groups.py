@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from permlm.console import say
-from permlm.engine.model import Model
-from permlm.engine.windows import closing, longest_pass, opening, window_of
+from permlm.engine.abilities import Abilities
+from permlm.engine.requests import ScoringRequest
 from permlm.errors import DataError
-from permlm.inference.requests import ScoringRequest
 
 _WIDEST_WINDOW = 1024  # to which a relative model's window stretches, to hold gaps that lie far apart
 
@@ -19,9 +18,8 @@ class GapGroup:
     gaps: range
     contexts: list[list[int]]  # the ids before, between and after the gaps
     opening: list[int]  # what the model expects before those
-    closing: list[int]  # and after them, where it reads to the right of a gap
     ending: list[int]  # the end of the text, where the model has learned to predict it and the window reaches it
-    is_masked: bool  # the model is, and so needs the closing from left to right too
+    abilities: Abilities
 
     def request(self, fills: Sequence[Sequence[int]]) -> ScoringRequest:
         """For the fills, given all other tokens."""
@@ -30,29 +28,26 @@ class GapGroup:
             ids += context
             order += range(len(ids), len(ids) + len(fill))
             ids += fill
-        return ScoringRequest(np.array(ids + self.closing), np.array(order))
+        return ScoringRequest(np.array(ids + self.abilities.gap_closing), np.array(order))
 
     def text_request(self, fills: Sequence[Sequence[int]], reach: int | None = None) -> ScoringRequest:
         """For the whole text from left to right; or only up to `reach` tokens after the last gap."""
         whole, n_before = self.request(fills).ids.tolist(), len(self.opening) + len(self.contexts[0])
-        ids = whole[: len(whole) - len(self.closing)] + self.ending
+        ids = whole[: len(whole) - len(self.abilities.gap_closing)] + self.ending
         if reach is not None:
             ids = ids[: len(ids) - max(0, len(self.contexts[-1] + self.ending) - reach)]
         order = np.arange(len(self.opening) if reach is None else n_before, len(ids))
-        return ScoringRequest(
-            np.array(ids + (self.closing if self.is_masked and not self.ending else [])), order, n_before
-        )
+        return ScoringRequest(np.array(ids + ([] if self.ending else self.abilities.open_closing)), order, n_before)
 
 
-def widest_window(model: Model) -> int:
-    return min(longest_pass(model), max(window_of(model), _WIDEST_WINDOW))
+def widest_window(abilities: Abilities) -> int:
+    return min(abilities.longest_pass, max(abilities.window, _WIDEST_WINDOW))
 
 
-def gap_groups(model: Model, contexts: list[list[int]], longest: Sequence[int]) -> Iterator[GapGroup]:
+def gap_groups(abilities: Abilities, contexts: list[list[int]], longest: Sequence[int]) -> Iterator[GapGroup]:
     """All gaps in one window if they fit; else split where they lie furthest apart."""
-    before, after = opening(model), closing(model) if model.objective.sees_right else []
-    frame = len(before) + len(after)
-    widest = widest_window(model) - frame
+    frame = len(abilities.opening + abilities.gap_closing)
+    widest = widest_window(abilities) - frame
     pending, cut = [range(len(longest))], False
     while pending:
         group = pending.pop()
@@ -64,16 +59,16 @@ def gap_groups(model: Model, contexts: list[list[int]], longest: Sequence[int]) 
             cut = True
             continue
         left, right = contexts[group.start], contexts[group.stop]
-        room = min(widest - inner, max(window_of(model) - frame - inner, window_of(model) // 2))
+        room = min(widest - inner, max(abilities.window - frame - inner, abilities.window // 2))
         n_left = min(len(left), max(room // 2, room - len(right)))
         n_right = min(len(right), room - n_left)
         cut = cut or n_left < len(left) or n_right < len(right)
-        start = before if model.framed or (group.start == 0 and n_left == len(left)) else []
-        has_room = bool(after) or inner + n_left + n_right < widest
+        start = abilities.opening if group.start == 0 and n_left == len(left) else abilities.window_opening
+        has_room = bool(abilities.gap_closing) or inner + n_left + n_right < widest
         reaches_end = group.stop == len(longest) and n_right == len(right) and has_room
-        ending = [end] if reaches_end and (end := model.pretraining.text_end) is not None else []
+        ending = [end] if reaches_end and (end := abilities.text_end) is not None else []
         between = [contexts[gap] for gap in group[1:]]
         own = [left[len(left) - n_left :], *between, right[:n_right]]
-        yield GapGroup(group, own, start, after, ending, not model.objective.autoregressive)
+        yield GapGroup(group, own, start, ending, abilities)
     if cut:
         say("The text is longer than the model's window, so each gap is filled from the text near it")

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from permlm.engine.model import Model
-from permlm.engine.windows import closing, empty_memory, opening, overlapping, reads_through_memory, window_of
+from permlm.engine.batching import overlapping
+from permlm.engine.engine import Engine
+from permlm.engine.requests import Measure, ScoringRequest, Stream
 from permlm.errors import UnsupportedError
-from permlm.inference.requests import Measure, ScoringRequest, as_reversed, batch_of, label_log_probs, score_requests
 from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, with_boundaries, word_scores
 from permlm.notebook import Shown
 from permlm.settings import check_choice, check_number
@@ -71,7 +71,7 @@ class _Text:
 
 @dataclass(frozen=True)
 class Scorer:
-    model: Model
+    engine: Engine
     method: Method = "forward"
     orders: int = 4
     seed: int = 0
@@ -84,15 +84,14 @@ class Scorer:
         check_choice("method", self.method, Method)
         check_number("orders", self.orders, 1, 10_000)
         check_number("seed", self.seed, 0)
-        self.model.network.require_head()
-        objective = self.model.objective
+        self.engine.require_head()
         UnsupportedError.require(
-            self.method == "forward" or objective.sees_right,
-            f"a {objective.name} model scores only forward, not {self.method}",
+            self.method == "forward" or self.engine.abilities.fills_gaps,
+            f"a {self.engine.abilities.objective} model scores only forward, not {self.method}",
         )
         needs = {
             "--method forward": self.method == "forward",
-            "a tokenizer that puts a space before a word": self.model.tokenizer.spaces == "pieces",
+            "a tokenizer that puts a space before a word": self.engine.tokenizer.spaces == "pieces",
         }
         for need, is_met in needs.items():
             UnsupportedError.require(is_met or not self.word_boundaries, f"--word-boundaries needs {need}")
@@ -100,13 +99,13 @@ class Scorer:
     @cached_property
     def _measure(self) -> Measure:
         if self.per_token or self.per_word or self.word_boundaries:
-            return TokenMeasures(self.model, self.word_boundaries)
+            return TokenMeasures(self.engine, self.word_boundaries)
         return lambda log_probs_PV, labels_P1: log_probs_PV.gather(1, labels_P1)
 
     def __call__(self, texts: Iterable[TextInParts]) -> Iterator[Score]:
         """A score for each part of each text. It streams, and keeps the order."""
         block: list[_Text] = []
-        size, unknown, last_context = 0, UnknownTokens(self.model.tokenizer), None
+        size, unknown, last_context = 0, UnknownTokens(self.engine.tokenizer), None
         for parts, context in texts:
             block.append(text := self._tokenised(parts, context))
             for part, tokens in text.parts:
@@ -121,32 +120,23 @@ class Scorer:
         unknown.report()
 
     def _tokenised(self, parts: Sequence[str], context: str | None) -> _Text:
-        model, end = self.model, self.model.pretraining.text_end
+        tokenizer, abilities, end = self.engine.tokenizer, self.engine.abilities, self.engine.abilities.text_end
         parts = [check_text(part, "a text") for part in parts]
-        known, tokens = tokenize_parts(model.tokenizer, check_text(context or "", "a context"), parts)
-        before, scored = opening(model) + known, [token for own in tokens for token in own.ids]
+        known, tokens = tokenize_parts(tokenizer, check_text(context or "", "a context"), parts)
+        before, scored = abilities.opening + known, [token for own in tokens for token in own.ids]
         counts_end = end is not None and (context is None if self.end is None else self.end)
         if counts_end or self.word_boundaries:
-            scored.append(model.tokenizer.special.document_end if end is None else end)
+            scored.append(tokenizer.special.document_end if end is None else end)
         # From left to right a text is open-ended. In the other orders, the model has to see where it ends.
-        after = [] if counts_end or self.method == "forward" else closing(model) if end is None else [end]
+        after = [] if counts_end or self.method == "forward" else abilities.closing if end is None else [end]
         ids = np.array(before + scored + after, dtype=np.int64)
         measures = np.zeros((len(ids), 4 if isinstance(self._measure, TokenMeasures) else 1))
         first, stop = len(before), len(before) + len(scored)
         return _Text(list(zip(parts, tokens, strict=True)), ids, first, stop, measures, counts_end)
 
     def _scored(self, block: list[_Text]) -> Iterator[Score]:
-        model = self.model
-        has_memory = reads_through_memory(model) and self.method != "pseudo"
-        batched = []
-        for text in block:
-            if has_memory and len(text.ids) > window_of(model):
-                for turn in range(self._n_orders):
-                    self._score_through_memory(text, turn)
-            elif text.stop > text.first:
-                batched.append(text)
-        requests = (((text, places), request) for text in batched for places, request in self._requests(text))
-        for (text, places), targets, measures in score_requests(model, requests, self._measure):
+        requests = (((text, places), request) for text in block for places, request in self._requests(text))
+        for (text, places), targets, measures in self.engine.score(requests, self._measure):
             text.measures[places[targets]] += measures
         return (score for text in block for score in self._results(text))
 
@@ -161,10 +151,10 @@ class Scorer:
         A mask for each later token would tell it the text's length, so a prefix's score would depend on what follows.
         With no masks at all, it would expect the text to end at every step.
         """
-        model = self.model
-        if self.method != "forward" or model.objective.autoregressive:
+        abilities = self.engine.abilities
+        if self.method != "forward" or abilities.scores_in_one_pass:
             return []
-        return [model.tokenizer.special.mask] * _MASKS_AHEAD + closing(model)
+        return [self.engine.tokenizer.special.mask] * _MASKS_AHEAD + abilities.open_closing
 
     def _ordered(self, targets: np.ndarray, turn: int, window: int) -> np.ndarray:
         if self.method == "random":
@@ -172,7 +162,13 @@ class Scorer:
         return targets[::-1].copy() if self.method == "backward" else targets
 
     def _requests(self, text: _Text) -> Iterator[tuple[np.ndarray, ScoringRequest]]:
-        """Requests that need no memory, each with the places in `text.ids` that it covers."""
+        """Each request, with the places in `text.ids` that it covers."""
+        abilities = self.engine.abilities
+        if text.stop == text.first:
+            return
+        if abilities.predicts_with_memory and self.method != "pseudo" and len(text.ids) > abilities.window:
+            yield from (request for turn in range(self._n_orders) for request in self._through_memory(text, turn))
+            return
         for window, (places, scored) in enumerate(self._windows(text)):
             ids, targets = text.ids[places], np.flatnonzero((places >= scored.start) & (places < scored.stop))
             if self.method == "pseudo":
@@ -185,11 +181,11 @@ class Scorer:
 
     def _windows(self, text: _Text) -> Iterator[tuple[np.ndarray, range]]:
         """Overlapping windows. What has been scored is context for the next, and what has not stays out of sight."""
-        size, first, stop = window_of(self.model) - len(self._ahead), text.first, text.stop
+        size, first, stop = self.engine.abilities.window - len(self._ahead), text.first, text.stop
         if len(text.ids) <= size:
             yield np.arange(len(text.ids)), range(first, stop)
             return
-        head = int(self.model.framed)  # every window keeps the text's [CLS], and its [SEP] if that is context
+        head = len(self.engine.abilities.window_opening)  # every window keeps that, and the [SEP] if it is context
         size -= head + len(text.ids) - stop
 
         def places(start: int, end: int) -> np.ndarray:
@@ -215,8 +211,9 @@ class Scorer:
                 yield places(end - size, end), range(start, min(end, stop))
                 start = end
 
-    def _score_through_memory(self, text: _Text, turn: int) -> None:
-        model, size, first = self.model, window_of(self.model), text.first
+    def _through_memory(self, text: _Text, turn: int) -> Iterator[tuple[np.ndarray, ScoringRequest]]:
+        """Windows that do not overlap. Each sees the earlier ones in memory."""
+        size, first, stream = self.engine.abilities.window, text.first, Stream(backwards=self.method == "backward")
         # The first scored window starts with the end of the context; any more of it goes into memory before.
         # A context that fits in one window is read whole, as it is before a shorter text.
         anchor = first - size // 2 if first >= size else 0
@@ -224,33 +221,19 @@ class Scorer:
         spans += [(start, min(start + size, text.stop)) for start in range(anchor, text.stop, size)]
         if self.method == "backward":
             spans = [span for span in reversed(spans) if span[1] > first]
-        # A clm model predicts from the token before, so each window reads that token again and leaves it unkept.
-        reread = model.objective.shift
-        memory = empty_memory(model)
-        with model.evaluating():
-            for window, (start, stop) in enumerate(spans):
-                left = max(0, start - reread)
-                order = self._ordered(np.arange(max(start, first), stop) - left, turn, window)
-                batch = batch_of(model, [ScoringRequest(text.ids[left:stop], order)])
-                batch = (
-                    as_reversed(batch) if self.method == "backward" else replace(batch, reuse_len=stop - left - reread)
-                )
-                states_BPD, next_memory = model.target_states(batch, memory)
-                assert next_memory is not None
-                memory = next_memory
-                if len(order):
-                    text.measures[left + order] += label_log_probs(
-                        model, states_BPD[0], text.ids[left + order], self._measure
-                    )
+        for window, (start, stop) in enumerate(spans):
+            order = self._ordered(np.arange(max(start, first), stop) - start, turn, window)
+            yield np.arange(start, stop), ScoringRequest(text.ids[start:stop], order, stream=stream)
 
     def _results(self, text: _Text) -> Iterator[Score]:
-        tokenizer, ids = self.model.tokenizer, text.ids[text.first : text.stop]
+        tokenizer, ids = self.engine.tokenizer, text.ids[text.first : text.stop]
         measures = text.measures[text.first : text.stop] / self._n_orders
         spelling = [x for part, tokens in text.parts for x in spelling_log_probs(tokenizer, part, tokens)]
         measures[: len(spelling), LOG_PROB] += spelling
         log_probs, start = measures[:, LOG_PROB], 0
         if self.word_boundaries:
-            log_probs = with_boundaries(measures, ids, tokenizer, opens_text=text.first == len(opening(self.model)))
+            opens_text = text.first == len(self.engine.abilities.opening)
+            log_probs = with_boundaries(measures, ids, tokenizer, opens_text)
         for number, (part, tokens) in enumerate(text.parts, 1):
             has_end = text.counts_end and number == len(text.parts)
             own = slice(start, start := start + len(tokens.ids) + has_end)
@@ -258,7 +241,7 @@ class Scorer:
 
     def _result(self, text: str, own: Tokens, ids: list[int], log_probs: np.ndarray, measures: np.ndarray) -> Score:
         """`ids` are the text's `own` tokens, and its end if that counts."""
-        tokenizer, total, tokens, words = self.model.tokenizer, float(log_probs.sum()), None, None
+        tokenizer, total, tokens, words = self.engine.tokenizer, float(log_probs.sum()), None, None
         if self.per_token:
             rows = zip(ids, [*own.offsets, (len(text), len(text))], measures.tolist(), strict=False)
             tokens = [

@@ -10,7 +10,7 @@ import regex
 import torch
 from torch import Tensor
 
-from permlm.engine.model import Model
+from permlm.engine.engine import Engine
 from permlm.text.normalise import Span
 from permlm.text.scripts import UNSPACED_CHARACTER, split_words
 from permlm.text.tokenizer import Tokenizer
@@ -35,11 +35,11 @@ class WordScore:
 class TokenMeasures:
     """For each target: its log-probability, the entropy, its rank, and the probability that a word ends before it."""
 
-    def __init__(self, model: Model, with_boundaries: bool) -> None:
+    def __init__(self, engine: Engine, with_boundaries: bool) -> None:
         self.boundary_V = None
         if with_boundaries:
-            tokenizer = model.tokenizer
-            self.boundary_V = torch.zeros(model.network.config.vocab_size)
+            tokenizer = engine.tokenizer
+            self.boundary_V = torch.zeros(engine.abilities.vocab_size)
             self.boundary_V[: tokenizer.vocab_size] = torch.from_numpy(tokenizer.spacing.spaced)
             self.boundary_V[[tokenizer.special.line_end, tokenizer.special.document_end]] = 1
 

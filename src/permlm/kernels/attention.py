@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from permlm.kernels.cpu import native
+from permlm.kernels.cpu.dropout import is_training
 from permlm.kernels.cpu.tiled import attend_tiled
 from permlm.kernels.cuda.fused import attend_fused
 from permlm.kernels.operands import once_per_layout, operands_of, terms_of
@@ -47,7 +48,7 @@ def fused(self: Attention, query_BNQH: Tensor, seen: KeyValues, layout: Attentio
 
 
 def dropout_rate(attention: Attention) -> float:
-    return attention.dropout.p if attention.dropout.training else 0.0
+    return attention.dropout.p if is_training(attention.dropout) else 0.0
 
 
 def _finished(result_BNQH: Tensor, layout: AttentionLayout) -> Result:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from permlm.kernels import apply_kernels, remove_kernels
+from permlm.kernels.cpu.dropout import is_training
 from permlm.kernels.cuda.attention import checked_attention
 from permlm.kernels.precision import answering_in, in_use
 from permlm.model.network import Layer, Network
@@ -38,7 +39,7 @@ def _compiled(layer: Layer, attend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recomputed(layer: Layer, forward: Callable[..., Any], *args: Any) -> Any:
-    if not layer.training:
+    if not is_training(layer):
         return forward(*args)
     # PyTorch restores autocast for the second run, but knows nothing of int8.
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), answering_in(in_use())))

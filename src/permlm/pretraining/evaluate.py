@@ -7,8 +7,8 @@ from pathlib import Path
 
 from permlm.data.corpus import Corpus
 from permlm.data.reader import Source, name_of
+from permlm.engine.abilities import Abilities
 from permlm.engine.model import Model
-from permlm.engine.windows import longest_pass
 from permlm.errors import SettingsError
 from permlm.inference.score import perplexity_of
 from permlm.pretraining.heldout import HeldOut
@@ -23,7 +23,7 @@ def evaluate_text(model: Model, sources: Sequence[Source], options: EvaluateOpti
     model.network.require_head()
     SettingsError.require(not (options.by_class or options.errors), "--by-class and --errors need a fine-tuned model")
     seq_len = options.seq_len or model.pretraining.seq_len
-    check_number("seq_len", seq_len, 4, longest_pass(model))
+    check_number("seq_len", seq_len, 4, Abilities.of(model).longest_pass)
     source = open_source(
         sources, replace(options, text_field=options.text_field or next(iter(options.text or []), None))
     )

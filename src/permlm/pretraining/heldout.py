@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from permlm.engine.model import Model
+from permlm.engine.modes import answering
 from permlm.model.objectives import Sample
 from permlm.model.ranks import ranks_of
 from permlm.pretraining.sampler import posed_batch, stacked_sample
@@ -58,7 +59,7 @@ class HeldOut:
     def measure(self, world: World, unigram: np.ndarray | None = None) -> dict[str, float]:
         """The mean loss in nats; with log-probabilities of the tokens in `unigram`, their loss on the same targets."""
         model, total, total_unigram, count = self.model, 0.0, 0.0, 0
-        with model.evaluating():
+        with answering(model):
             for sample in self.samples(world):
                 batch = posed_batch(sample, model.objective)
                 if unigram is not None:

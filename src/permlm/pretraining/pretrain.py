@@ -9,6 +9,7 @@ from permlm.console import say
 from permlm.data.reader import Source
 from permlm.engine.determinism import own_randomness, seed_generators
 from permlm.engine.model import Model
+from permlm.engine.modes import cast_frozen_layers
 from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.adapters import Unmerged
@@ -131,7 +132,7 @@ def _teachers(model: Model, start: Unmerged, name: str | None, device: torch.dev
         teachers.append(MaskedTeacher(base) if base.objective.sees_right else DecoderTeacher(base))
     for teacher in teachers:
         teacher.model.network.requires_grad_(False)
-        teacher.model.cast_frozen_layers()
+        cast_frozen_layers(teacher.model)
     return teachers
 
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from permlm.data.reader import Source
+from permlm.engine.batching import overlapping
 from permlm.engine.model import Model
-from permlm.engine.windows import overlapping
 from permlm.errors import DataError
 from permlm.messages import excerpt, report
 from permlm.model.batch import pad, padding_mask

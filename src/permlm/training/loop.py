@@ -134,7 +134,9 @@ class _Loop:
 
     def _evaluate(self) -> dict[str, float]:
         counters, key = self.counters, self.job.best_by or "loss"
+        self.job.eval()  # compiled layers have only their mode to switch dropout off
         counters.latest = results = self.job.evaluate(self.world)
+        self.job.train()
         TrainingError.require(
             all(map(math.isfinite, results.values())),
             f"the held-out results are not finite at step {counters.step:,}, so it was not saved. Try a lower --lr",

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from permlm.engine.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
 from permlm.engine.determinism import seed_generators
+from permlm.engine.modes import cast_frozen_layers, training
 from permlm.errors import SettingsError, TrainingError
 from permlm.kernels.cuda import graphs
 from permlm.model.memory import Memory
@@ -42,7 +43,7 @@ class Updater:
         self.device, self.rows = network.device, world.share(config.batch_size)
         job.model.in_training = True
         if job.model.base is not None:
-            job.model.cast_frozen_layers()
+            cast_frozen_layers(job.model)
         self.optimizer = Optimizer(job.model, config)
         self.memory = Memory.empty(network.config, len(self.rows), job.mem_len, self.device) if job.mem_len else None
         self.module: torch.nn.Module = job
@@ -84,7 +85,7 @@ class Updater:
         return Update(mean, int(n_tokens))
 
     def _passes(self, batch: TrainingBatch, memory: Memory | None, scale: float) -> tuple[Tensor, Memory | None]:
-        with self.job.model.training_precision():
+        with training(self.job.model):
             loss, memory = self.module(batch, memory)
         self.optimizer.backward(loss * scale)
         return loss, memory

@@ -7,8 +7,8 @@ import regex
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
+from permlm.engine.engine import Engine
 from permlm.inference.correction.han import han_table
-from permlm.text.tokenizer import Tokenizer
 
 # In nats: how much likelier an edit must make the text. It stands for how rare the mistake is.
 COSTS = {
@@ -33,9 +33,9 @@ _WORD = regex.compile(r" ?(\p{Lu}?\p{Ll}*)")
 class Confusions:
     """Each method gives [V]: the cost of having typed something for each token. Most are infinite."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.tokenizer, self.size = tokenizer, size
-        self.of_characters = lru_cache(2048)(self._of_characters)
+    def __init__(self, engine: Engine) -> None:
+        self.tokenizer, self.size = engine.tokenizer, engine.abilities.vocab_size
+        self.of_characters = lru_cache(512)(self._of_characters)
         self.of_word = lru_cache(256)(self._of_word)
 
     @cached_property

@@ -13,16 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 import regex
-import torch
+from torch import Tensor
 
 from permlm.console import with_parts
-from permlm.engine.batching import by_length, in_blocks
-from permlm.engine.model import Model
-from permlm.inference.correction.confusions import COSTS, Confusions, is_han
+from permlm.engine.batching import in_blocks
+from permlm.engine.engine import Engine
+from permlm.engine.requests import Choice, DecodeRequest, DecodeState, ScoringRequest, whole_distribution
+from permlm.inference.correction.confusions import COSTS, is_han
 from permlm.inference.correction.passages import Passage, Unit, passages
-from permlm.inference.requests import ScoringRequest, score_requests, total_log_probs
-from permlm.model.batch import Batch, pad, padding_mask
-from permlm.model.decoding import DecodeState
 from permlm.notebook import Shown
 from permlm.settings import check_number
 from permlm.text.checks import check_text
@@ -34,6 +32,7 @@ _UNITS_A_SUSPECT = 12
 _LEAST_SUSPICION, _ANY_DOUBT = -12.5, 9.0
 _DOUBT = 0.4  # times a replacement's own surprise is added to its cost: in a name or a rare term, nothing is likely
 _AROUND, _AFTER = 2, 10  # tokens that are scored with an edit: on each side, or for a decoder, after it
+_FIRSTS = 4  # replacements that are tried for the first of two neighbours
 _SURE = 3.0  # nats by which a replacement beats its cost, past which nothing else is tried there
 _SURPRISING = -6.0  # the log-probability of a unit that no single replacement explains, below which more is tried
 
@@ -65,19 +64,42 @@ class _Proposal(NamedTuple):
     gain: float | None = None  # None until the two whole texts have been compared
 
 
+class _Pair:
+    """Two neighbours are hidden, and the second is predicted given each likely first."""
+
+    proposal: _Proposal  # once the engine has run the request
+
+    def __init__(self, passage: Passage, first: Unit, second: Unit) -> None:
+        self.passage, self.first, self.second = passage, first, second
+        hidden = [first.tokens.start, second.tokens.start]
+        known = [index for index in range(len(passage.ids)) if index not in hidden]
+        start = DecodeState(passage.ids[known].tolist(), known, [0] * len(known), hidden)
+        self.request, self.typed = DecodeRequest(start, self._choose, _FIRSTS + 1), passage.ids[hidden].tolist()
+
+    def _choose(self, step: int, logits_BV: Tensor) -> Choice:
+        first, second, log_probs_BV = self.first, self.second, logits_BV.log_softmax(1).cpu().numpy()
+        if step == 0:
+            self._firsts = [self.typed[0], *np.argsort(first.costs_V - log_probs_BV[0])[:_FIRSTS].tolist()]
+            self._log_probs_B1 = log_probs_BV[0, self._firsts, None]
+            return Choice([0] * len(self._firsts), self._firsts)
+        joint_BV = self._log_probs_B1 + log_probs_BV
+        costs_BV = first.costs_V[self._firsts, None] + second.costs_V + COSTS["neighbours"] - _DOUBT * joint_BV
+        row, token = map(int, np.unravel_index((joint_BV - costs_BV).argmax(), costs_BV.shape))
+        gain, cost = float(joint_BV[row, token] - joint_BV[0, self.typed[1]]), float(costs_BV[row, token])
+        tokens, new = range(first.tokens.start, second.tokens.stop), (self._firsts[row], token)
+        self.proposal = _Proposal(self.passage, first.start, second.end, tokens, new, cost, gain)
+        return Choice()
+
+
 @dataclass(frozen=True)
 class Corrector:
-    model: Model
+    engine: Engine
     caution: float = 0.0
     protect: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_number("caution", self.caution, -10, 100, whole=False)
-        self.model.network.require_head()
-
-    @cached_property
-    def _confusions(self) -> Confusions:
-        return Confusions(self.model.tokenizer, self.model.network.config.vocab_size)
+        self.engine.require_head()
 
     @cached_property
     def _protected(self) -> regex.Pattern[str]:
@@ -87,7 +109,7 @@ class Corrector:
         return regex.compile(rf"(?i){edge}\L<terms>{edge}", terms=terms) if terms else regex.compile("(?!)")
 
     def __call__(self, texts: Iterable[str]) -> Iterator[Correction]:
-        unknown = UnknownTokens(self.model.tokenizer)
+        unknown = UnknownTokens(self.engine.tokenizer)
         for block in in_blocks((check_text(text, "a text") for text in texts), _BLOCK):
             unknown.add(block)
             edits: list[list[Edit]] = [[] for _ in block]
@@ -101,69 +123,69 @@ class Corrector:
 
     def _passages(self, text: str) -> Iterator[Passage]:
         protected = [match.span() for match in self._protected.finditer(text, overlapped=True)]
-        return (passage for passage in passages(self.model, text, self._confusions, protected) if passage.units)
+        return (passage for passage in passages(self.engine, text, protected) if passage.units)
 
     def _proposals(self, block: list[Passage]) -> list[_Proposal]:
         self._glance(block)
         suspects = [(passage, unit) for passage in block for unit in _suspects(passage)]
         proposals = list(self._replacements(suspects))
+        followers, pairs = list[tuple[Passage, Unit]](), list[_Pair]()
         for passage in block:
-            proposals += self._further(passage, [x for x in proposals if x.passage is passage and x.gain is not None])
-        return self._compared(proposals)
+            singles = [x for x in proposals if x.passage is passage and x.gain is not None]
+            own_followers, own_pairs = self._further(passage, singles)
+            followers += ((passage, unit) for unit in own_followers)
+            pairs += (_Pair(passage, *units) for units in own_pairs if self.engine.abilities.fills_gaps)
+            proposals += self._doubled(passage)
+        self.engine.decode(pair.request for pair in pairs)
+        return self._compared([*proposals, *self._missing(followers), *(pair.proposal for pair in pairs)])
 
-    def _further(self, passage: Passage, singles: list[_Proposal]) -> Iterator[_Proposal]:
-        """A character may look wrong because its neighbour is wrong too, or because one is missing beside it."""
-        yield from self._doubled(passage)
+    def _further(self, passage: Passage, singles: list[_Proposal]) -> tuple[list[Unit], list[tuple[Unit, Unit]]]:
+        """A character may look wrong because one is missing beside it, or because its neighbour is wrong too.
+
+        Gives the units before which one may be missing, and the neighbours that may both be wrong.
+        """
         characters = [unit for unit in passage.units if is_han(passage.text[unit.start])]
         touching = [(first, second) for first, second in pairwise(characters) if first.end == second.start]
         margins = {single.start: self._margin(single) for single in singles}
         pairs = [pair for pair in touching if all(margins.get(unit.start, -math.inf) > -_SURE for unit in pair)]
         sure = [start for start, margin in margins.items() if margin > _SURE]
         odd = [x for x in characters if x.log_prob < _SURPRISING and all(abs(x.start - at) > 1 for at in sure)]
-        if worst := min(odd, key=lambda unit: unit.log_prob, default=None):
-            own = [pair for pair in touching if worst in pair]
-            pairs += sorted(own, key=lambda pair: pair[0].suspicion + pair[1].suspicion)[-1:]
-            yield from self._missing(passage, [second for _, second in own])
-        for pair in dict.fromkeys(pairs) if self.model.objective.sees_right else ():
-            yield self._pair(passage, *pair)
+        worst = min(odd, key=lambda unit: unit.log_prob, default=None)
+        own = [pair for pair in touching if worst in pair]
+        pairs += sorted(own, key=lambda pair: pair[0].suspicion + pair[1].suspicion)[-1:]
+        return [second for _, second in own], list(dict.fromkeys(pairs))
 
     def _glance(self, block: list[Passage]) -> None:
         """The BERT family has learned to doubt a wrong token even when it sees it. Others read from left to right."""
-        model, config = self.model, self.model.network.config
-        is_masked = config.placeholders or (not model.objective.autoregressive and model.pretraining.text_end is None)
-        if not (is_masked or model.objective.autoregressive):
+        sees_all = self.engine.abilities.doubts_what_it_sees
+        if not (sees_all or self.engine.abilities.scores_in_one_pass):
             return  # permlm's own masked models can do neither, so every unit stays a suspect
-        for chosen in by_length([len(passage.ids) for passage in block]):
-            rows = [block[index].ids for index in chosen]
-            batch = Batch(pad(rows), real=padding_mask(rows))
-            with model.evaluating():
-                if is_masked:
-                    states_BTD = model.network(model.send(batch)).content
-                else:
-                    order_BT = torch.arange(batch.tokens.shape[1]).expand_as(batch.tokens)
-                    states_BTD, _ = model.target_states(Batch(batch.tokens, order_BT, order_BT, real=batch.real))
-                for passage, states_TD in zip(map(block.__getitem__, chosen), states_BTD, strict=True):
-                    log_probs_UV = model.log_probs(states_TD[[x.tokens.start for x in passage.units]]).cpu().numpy()
-                    for unit, log_probs_V in zip(passage.units, log_probs_UV, strict=True):
-                        if len(unit.tokens) == 1:
-                            odds_V = log_probs_V - log_probs_V[passage.ids[unit.tokens.start]]
-                            # Whatever the model would rather see there may point to a missing character.
-                            other = np.partition(odds_V, -2)[-2] if odds_V.max() == 0 else odds_V.max()
-                            unit.suspicion = max((odds_V - unit.costs_V).max(), other - _ANY_DOUBT)
+        requests = []
+        for passage in block:
+            units = {unit.tokens.start: unit for unit in passage.units if len(unit.tokens) == 1}
+            order = np.array(list(units), dtype=np.int64) if sees_all else np.arange(len(passage.ids))
+            requests.append(((passage, units), ScoringRequest(passage.ids, order, hides_targets=not sees_all)))
+        for (passage, units), targets, log_probs_PV in self.engine.score(requests, whole_distribution):
+            for target, log_probs_V in zip(targets.tolist(), log_probs_PV, strict=True):
+                if unit := units.get(target):
+                    odds_V = log_probs_V - log_probs_V[passage.ids[target]]
+                    # Whatever the model would rather see there may point to a missing character.
+                    other = np.partition(odds_V, -2)[-2] if odds_V.max() == 0 else odds_V.max()
+                    unit.suspicion = max((odds_V - unit.costs_V).max(), other - _ANY_DOUBT)
 
     def _distributions(self, requests: list[ScoringRequest]) -> Iterator[tuple[int, np.ndarray]]:
-        for index, _, log_probs_1V in score_requests(self.model, enumerate(requests), lambda log_probs, _: log_probs):
+        for index, _, log_probs_1V in self.engine.score(enumerate(requests), whole_distribution):
             yield index, log_probs_1V[0]
 
     def _replacements(self, suspects: list[tuple[Passage, Unit]]) -> Iterator[_Proposal]:
-        for index, log_probs_V in self._distributions([passage.gap(self.model, x.tokens) for passage, x in suspects]):
+        for index, log_probs_V in self._distributions([passage.gap(self.engine, x.tokens) for passage, x in suspects]):
             passage, unit = suspects[index]
             costs_V = unit.costs_V - _DOUBT * log_probs_V
             best = int((log_probs_V - costs_V).argmax())
             proposal = _Proposal(passage, unit.start, unit.end, unit.tokens, (best,), float(costs_V[best]))
             if len(unit.tokens) == 1:
                 unit.log_prob = float(log_probs_V[passage.ids[unit.tokens.start]])
-            if len(unit.tokens) == 1 and self.model.objective.sees_right:
+            if len(unit.tokens) == 1 and self.engine.abilities.fills_gaps:
                 # The two texts have the same context, so the ratio of these two probabilities is the texts' own.
                 yield proposal._replace(gain=float(log_probs_V[best]) - unit.log_prob)
             elif log_probs_V[best] > (_SURPRISING * 1.5 if len(unit.tokens) > 1 else unit.log_prob):
@@ -175,33 +197,16 @@ class Corrector:
             if is_twice and first.tokens.stop == second.tokens.start:
                 yield _Proposal(passage, first.end, second.end, second.tokens, (), COSTS["doubled"])
 
-    def _missing(self, passage: Passage, followers: list[Unit]) -> Iterator[_Proposal]:
+    def _missing(self, followers: list[tuple[Passage, Unit]]) -> Iterator[_Proposal]:
         """A character before each of these."""
-        is_character_V = self.model.tokenizer.where(r"^\p{Han}$")
-        places = [range(unit.tokens.start, unit.tokens.start) for unit in followers]
-        for index, log_probs_V in self._distributions([passage.gap(self.model, place) for place in places]):
+        places = [range(unit.tokens.start, unit.tokens.start) for _, unit in followers]
+        requests = [passage.gap(self.engine, place) for (passage, _), place in zip(followers, places, strict=True)]
+        for index, log_probs_V in self._distributions(requests):
+            is_character_V = self.engine.tokenizer.where(r"^\p{Han}$")
             best = int(np.where(is_character_V, log_probs_V[: len(is_character_V)], -np.inf).argmax())
             if log_probs_V[best] > math.log(0.3):
-                start = followers[index].start
-                yield _Proposal(passage, start, start, places[index], (best,), COSTS["missing"])
-
-    def _pair(self, passage: Passage, first: Unit, second: Unit, width: int = 4) -> _Proposal:
-        """Both are hidden, and the second is predicted given each likely first."""
-        model, hidden = self.model, [first.tokens.start, second.tokens.start]
-        known, typed = [index for index in range(len(passage.ids)) if index not in hidden], passage.ids[hidden].tolist()
-        with model.evaluating():
-            decoder = model.decoder([DecodeState(passage.ids[known].tolist(), known, [0] * len(known), hidden)])
-            firsts_V = model.log_probs(decoder.states_BD)[0].cpu().numpy()
-            tokens = [typed[0], *np.argsort(first.costs_V - firsts_V)[:width].tolist()]
-            decoder.select(model.send(torch.zeros(len(tokens), dtype=torch.long)))
-            decoder.advance(model.send(torch.tensor(tokens)))
-            joint_BV = firsts_V[tokens, None] + model.log_probs(decoder.states_BD).cpu().numpy()
-        costs_BV = first.costs_V[tokens, None] + second.costs_V + COSTS["neighbours"] - _DOUBT * joint_BV
-        row, token = map(int, np.unravel_index((joint_BV - costs_BV).argmax(), costs_BV.shape))
-        gain, cost = float(joint_BV[row, token] - joint_BV[0, typed[1]]), float(costs_BV[row, token])
-        return _Proposal(
-            passage, first.start, second.end, range(hidden[0], hidden[1] + 1), (tokens[row], token), cost, gain
-        )
+                passage, unit = followers[index]
+                yield _Proposal(passage, unit.start, unit.start, places[index], (best,), COSTS["missing"])
 
     def _compared(self, proposals: list[_Proposal]) -> list[_Proposal]:
         """Texts of different lengths are compared by the joint probability of the edit and the tokens around it."""
@@ -210,7 +215,7 @@ class Corrector:
             passage, start, body = proposal.passage, proposal.tokens.start, proposal.passage.body
             ids = passage.replaced(proposal.tokens, new)
             end, last = start + len(new), len(ids) - (len(passage.ids) - body.stop)
-            if self.model.objective.sees_right:
+            if self.engine.abilities.fills_gaps:
                 return ScoringRequest(ids, np.arange(max(body.start, start - _AROUND), min(last, end + _AROUND)))
             stop = min(last, end + _AFTER)
             return ScoringRequest(ids[:stop], np.arange(start, stop), n_shared=start)
@@ -219,7 +224,7 @@ class Corrector:
         requests = [request(x, new) for x in open_ones for new in (x.new, x.passage.ids[x.tokens].tolist())]
         asked = [index for index, request in enumerate(requests) if len(request.order)]
         totals = np.zeros(len(requests))
-        totals[asked] = total_log_probs(self.model, [requests[index] for index in asked])
+        totals[asked] = self.engine.total_log_probs([requests[index] for index in asked])
         gains = (totals[::2] - totals[1::2]).tolist()
         return [x for x in proposals if x.gain is not None] + [
             x._replace(gain=y) for x, y in zip(open_ones, gains, strict=True)
@@ -236,7 +241,7 @@ class Corrector:
             passage, start, end, tokens, new_ids, _, gain = proposal
             if self._margin(proposal) > 0 and all(tokens.start > x.stop or x.start > tokens.stop for x in taken):
                 taken.append(tokens)
-                old, new = passage.text[start:end], "".join(self.model.tokenizer.surfaces[x].strip() for x in new_ids)
+                old, new = passage.text[start:end], "".join(self.engine.tokenizer.surfaces[x].strip() for x in new_ids)
                 new = new.capitalize() if old[:1].isupper() else new
                 yield Edit(passage.start + start, passage.start + end, old, new, gain or 0.0)
 

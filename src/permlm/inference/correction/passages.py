@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import regex
 
-from permlm.engine.model import Model
-from permlm.engine.windows import closing, opening, window_of
+from permlm.engine.engine import Engine
+from permlm.engine.requests import ScoringRequest
 from permlm.inference.correction.confusions import COSTS, Confusions, is_han
-from permlm.inference.requests import ScoringRequest
 from permlm.text.normalise import Span
 from permlm.text.scripts import WORD_CHARACTER
 
@@ -43,16 +42,17 @@ class Passage:
     def replaced(self, tokens: range, new: Sequence[int]) -> np.ndarray:
         return np.array([*self.ids[: tokens.start], *new, *self.ids[tokens.stop :]], dtype=np.int64)
 
-    def gap(self, model: Model, tokens: range) -> ScoringRequest:
+    def gap(self, engine: Engine, tokens: range) -> ScoringRequest:
         """For one token in place of these, which may be none. A decoder reads only the left side."""
         ids = self.replaced(tokens, [self.ids[min(tokens.start, len(self.ids) - 1)]])
-        return ScoringRequest(ids if model.objective.sees_right else ids[: tokens.start + 1], np.array([tokens.start]))
+        ids = ids if engine.abilities.fills_gaps else ids[: tokens.start + 1]
+        return ScoringRequest(ids, np.array([tokens.start]))
 
 
-def passages(model: Model, text: str, confusions: Confusions, protected: Sequence[Span]) -> Iterator[Passage]:
-    ids, offsets = model.tokenizer.tokenize(text)
-    before, after = opening(model), closing(model)
-    room, first = min(_PASSAGE_TOKENS, window_of(model) - len(before + after) - 2), 0
+def passages(engine: Engine, text: str, protected: Sequence[Span]) -> Iterator[Passage]:
+    ids, offsets = engine.tokenizer.tokenize(text)
+    before, after = engine.abilities.opening, engine.abilities.closing
+    room, first = min(_PASSAGE_TOKENS, engine.abilities.window - len(before + after) - 2), 0
     is_protected = np.zeros(len(text), dtype=bool)
     for start, end in protected:
         is_protected[start:end] = True
@@ -60,21 +60,19 @@ def passages(model: Model, text: str, confusions: Confusions, protected: Sequenc
         last = min(first + room, len(ids))
         if last < len(ids):
             ends = (n for n in range(last, first + room // 4, -1) if _SENTENCE_END.search(text, *offsets[n - 1]))
-            spaces = (n for n in range(last, first + room // 4, -1) if model.tokenizer.spacing.spaced[ids[n]])
+            spaces = (n for n in range(last, first + room // 4, -1) if engine.tokenizer.spacing.spaced[ids[n]])
             last = next(ends, None) or next(spaces, last)
         start, end = offsets[first][0], offsets[last - 1][1]
         spans = [(left - start, right - start) for left, right in offsets[first:last]]
         own, body = np.array(before + ids[first:last] + after), range(len(before), len(before) + last - first)
-        found = _units(model, text[start:end], own, body, spans, confusions)
+        found = _units(engine, text[start:end], own, body, spans)
         units = [unit for unit in found if not is_protected[start + unit.start : start + unit.end].any()]
         yield Passage(start, text[start:end], own, body, sorted(units, key=lambda unit: unit.start))
         first = last
 
 
-def _units(
-    model: Model, text: str, ids: np.ndarray, body: range, spans: list[Span], confusions: Confusions
-) -> Iterator[Unit]:
-    tokenizer = model.tokenizer
+def _units(engine: Engine, text: str, ids: np.ndarray, body: range, spans: list[Span]) -> Iterator[Unit]:
+    tokenizer, confusions = engine.tokenizer, engine.kept(Confusions)
     for index, (start, end) in zip(body, spans, strict=True):
         if is_han(typed := text[start:end]) and tokenizer.surfaces[ids[index]] == typed:
             yield Unit(start, end, range(index, index + 1), confusions.of_characters(typed))

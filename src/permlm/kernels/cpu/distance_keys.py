@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from permlm.kernels.cpu.dropout import is_training
 from permlm.kernels.overrides import is_untouched
 from permlm.kernels.precision import answering_in
 from permlm.model.network import Network
@@ -31,7 +32,7 @@ def distance_keys(self: Network, max_distance: int) -> list[Tensor]:
 def _can_keep(network: Network) -> bool:
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return False
-    if not is_untouched(network.dropout, nn.Dropout) or (network.dropout.training and network.dropout.p):
+    if not is_untouched(network.dropout, nn.Dropout) or (is_training(network.dropout) and network.dropout.p):
         return False
     projections = [layer.attention.distance for layer in network.layers]
     return all(is_untouched(x, nn.Linear) and type(x.weight) is nn.Parameter and x.weight.is_cpu for x in projections)

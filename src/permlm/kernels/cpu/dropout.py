@@ -1,10 +1,34 @@
 """Dropout with masks drawn from random bytes, which on a CPU is several times faster than PyTorch's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from permlm.kernels.overrides import override
+
+_IS_OFF = ContextVar("dropout is off", default=False)
+
+
+@contextmanager
+def without_dropout(*roots: nn.Module | None) -> Iterator[None]:
+    """For this thread alone. Changing the modules' mode instead would change it for every thread that uses them."""
+    for module in (module for root in roots if root and root.training for module in root.modules()):
+        if type(module) is nn.Dropout and module.training and "forward" not in vars(module):
+            override(module, "forward", forward)  # one that the user has added
+    token = _IS_OFF.set(True)
+    try:
+        yield
+    finally:
+        _IS_OFF.reset(token)
+
+
+def is_training(module: nn.Module) -> bool:
+    return module.training and (torch.compiler.is_compiling() or not _IS_OFF.get())
 
 
 def draw_seed() -> int:
@@ -28,7 +52,7 @@ def keep(x: Tensor, kept: Tensor, scale: float) -> Tensor:
 
 
 def forward(self: nn.Dropout, input: Tensor) -> Tensor:
-    if not self.training or self.p == 0:
+    if not is_training(self) or self.p == 0:
         return input
     if not input.is_cpu or torch.compiler.is_compiling() or self.p == 1 or self.inplace:
         return nn.Dropout.forward(self, input)

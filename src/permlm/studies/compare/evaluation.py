@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from permlm.engine.engine import Engine
 from permlm.engine.model import Model
-from permlm.engine.windows import closing, opening
-from permlm.inference.requests import ScoringRequest, score_requests
+from permlm.engine.requests import ScoringRequest
 from permlm.pretraining.spans import word_starts
 from permlm.pretraining.stream import Stream
 from permlm.text.tokenizer import Tokenizer
@@ -52,15 +52,15 @@ class SharedEvaluation:
         return self.measure(model, every=_CURVE_SHARE)
 
     def measure(self, model: Model, every: int = 1) -> dict[str, float]:
-        objective, results = model.objective, {}
+        engine, results = Engine(model), {}
         for name, (starts, targets) in self.problems.items():
             windows = [self.held_out.read(start, self.length) for start in starts[::every]]
-            if not objective.sees_right and name != "left_to_right":
-                results[name + LEFT_ONLY] = _loss(model, [window[: targets.stop] for window in windows], targets)
+            if not engine.abilities.fills_gaps and name != "left_to_right":
+                results[name + LEFT_ONLY] = _loss(engine, [window[: targets.stop] for window in windows], targets)
             else:
-                results[name] = _loss(model, windows, targets)
-            if not objective.autoregressive and name == "joint_gap":
-                losses = [_loss(model, _masking(model, windows, targets, but=at), range(at, at + 1)) for at in targets]
+                results[name] = _loss(engine, windows, targets)
+            if not engine.abilities.scores_in_one_pass and name == "joint_gap":
+                losses = [_loss(engine, _masking(model, windows, targets, but=at), range(at, at + 1)) for at in targets]
                 results[name + INDEPENDENT] = float(np.mean(losses))
         return results
 
@@ -76,10 +76,10 @@ def _masking(model: Model, windows: list[np.ndarray], targets: range, but: int) 
     return [np.where(hidden, model.tokenizer.special.mask, window) for window in windows]
 
 
-def _loss(model: Model, windows: list[np.ndarray], targets: range) -> float:
-    before = opening(model) if model.framed else []
-    after = closing(model) if targets.stop < len(windows[0]) else []
+def _loss(engine: Engine, windows: list[np.ndarray], targets: range) -> float:
+    before = engine.abilities.window_opening
+    after = engine.abilities.closing if targets.stop < len(windows[0]) else []
     requests = (
         (None, ScoringRequest(np.array([*before, *x, *after]), np.array(targets) + len(before))) for x in windows
     )
-    return -float(np.concatenate([log_probs for _, _, log_probs in score_requests(model, requests)]).mean())
+    return -float(np.concatenate([log_probs for _, _, log_probs in engine.score(requests)]).mean())

@@ -1,16 +1,19 @@
 """What a model predicts at each target of an order, and the attention of one head, term by term."""
 
 from dataclasses import dataclass, replace
+from threading import get_ident
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from permlm.engine.abilities import Abilities
 from permlm.engine.model import Model
-from permlm.engine.windows import closing, opening
+from permlm.engine.modes import answering
+from permlm.engine.requests import ScoringRequest
+from permlm.engine.scoring import batch_of, passes
 from permlm.errors import UnsupportedError
-from permlm.inference.requests import ScoringRequest, batch_of, passes
 from permlm.kernels.operands import other_segment, terms_of
 from permlm.messages import arg
 from permlm.model.attention import Attention, AttentionLayout, gate_scores, sinusoid_index
@@ -72,21 +75,20 @@ class Inspector:
 
     def only_orders(self, text_ids: list[int]) -> list[str]:
         """A clm model has just the one. Any other has no such list."""
-        return [] if self.model.objective.sees_right else [",".join(str(n + 1) for n in range(len(text_ids)))]
+        return [] if Abilities.of(self.model).fills_gaps else [",".join(str(n + 1) for n in range(len(text_ids)))]
 
     def __call__(self, text_ids: list[int], order: Order) -> Inspection:
         model, piece = self.model, self.model.tokenizer.piece
-        before = opening(model) if model.framed else []
-        after = closing(model) if model.objective.sees_right else []
+        abilities = Abilities.of(model)
+        before, after = abilities.window_opening, abilities.gap_closing
         ids, targets = before + text_ids + after, [len(before) + index for index in order.targets]
         segments = None
         if self.second_segment is not None:
             check_number("second_segment", self.second_segment, 2, len(text_ids))
             segments = (torch.arange(len(ids)) >= len(before) + self.second_segment - 1).long()[None]
-        with model.evaluating():
+        with answering(model):
             parts = [
-                self._pass(part, segments)
-                for part, _ in passes(model, ScoringRequest(np.array(ids), np.array(targets)))
+                self._pass(part, segments) for part in passes(model, ScoringRequest(np.array(ids), np.array(targets)))
             ]
             found = {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
         log_probs_PV, seen, weights = (found.pop(name) for name in ("log_probs", "visible", "weights"))
@@ -107,11 +109,11 @@ class Inspector:
 
     def _pass(self, request: ScoringRequest, segments: Tensor | None) -> dict[str, Tensor]:
         """Each tensor has a row for each of the request's targets."""
-        model, calls = self.model, []
+        model, calls = self.model, dict[int, Any]()  # by thread, since others may be running the same layer
         attention = model.network.layers[self.layer - 1].attention
-        with attention.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):
+        with attention.register_forward_pre_hook(lambda _, arguments: calls.update({get_ident(): arguments})):
             states_BPD, _ = model.target_states(replace(batch_of(model, [request]), segments=segments))
-        x_BQD, content_BTD, past, layout = calls[0]
+        x_BQD, content_BTD, past, layout = calls[get_ident()]
         # The state that predicts a target: its query stream, its mask token, or the token before it.
         rows = request.order - model.objective.shift
         if model.objective.uses_query_stream:

@@ -13,10 +13,10 @@ import torch
 
 from permlm.console import say
 from permlm.data.reader import Source, name_of
+from permlm.engine.abilities import Abilities
 from permlm.engine.determinism import own_randomness, seed_generators
 from permlm.engine.model import Model
 from permlm.engine.weights import rebuilt
-from permlm.engine.windows import longest_pass, window_of
 from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.formats.loading import load_model, load_tokenizer
@@ -89,9 +89,10 @@ def _set_up(
     model = start.model if start else _untrained(examples, options, run)
     model.tokenizer = run.kept_tokenizer(model.tokenizer)
     head = replace(task.new_head(examples, model, options), task=stored_name(task))
-    seq_len = options.seq_len or min(window_of(model), task.defaults["seq_len"])
+    abilities = Abilities.of(model)
+    seq_len = options.seq_len or min(abilities.window, task.defaults["seq_len"])
     SettingsError.require(
-        8 <= seq_len <= longest_pass(model), f"--seq-len must be from 8 to {longest_pass(model)} for this model"
+        8 <= seq_len <= abilities.longest_pass, f"--seq-len must be from 8 to {abilities.longest_pass} for this model"
     )
     head.settings.update(seq_len=seq_len, truncate=bool(options.truncate))
     # A run that has started keeps the head that it started with, and so the order of its labels.

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 from torch import Tensor
 
 from permlm.data.reader import Source
-from permlm.engine.batching import by_length, packed_batch
+from permlm.engine.batching import packed_batch
+from permlm.engine.engine import Engine
 from permlm.engine.model import Model
-from permlm.engine.windows import window_of
 from permlm.errors import UnsupportedError
 from permlm.formats.families import FAMILIES
 from permlm.messages import arg
@@ -71,9 +71,9 @@ class Task(ABC, Generic[ExampleT, ItemT]):
 
     def attach(self, model: Model) -> None:
         assert model.head is not None
-        self.model, self.tokenizer = model, model.tokenizer
+        self.model, self.tokenizer, self.engine = model, model.tokenizer, Engine(model)
         self.labels, self.settings = model.head.config.labels, model.head.config.settings
-        self.seq_len: int = self.settings.get("seq_len", min(window_of(model), self.defaults["seq_len"]))
+        self.seq_len: int = self.settings.get("seq_len", min(self.engine.abilities.window, self.defaults["seq_len"]))
 
     @staticmethod
     def family_style(model: Model) -> dict[str, Any]:
@@ -141,13 +141,8 @@ class Task(ABC, Generic[ExampleT, ItemT]):
 
     def run(self, items: Sequence[ItemT]) -> list[Any]:
         """`outputs` for any number of items."""
-        outputs: list[Any] = [None] * len(items)
-        with self.model.evaluating():
-            for chosen in by_length([item.n_tokens for item in items]):
-                batch = self.model.send(self.make_batch([items[index] for index in chosen]))
-                for index, output in zip(chosen, self.outputs(batch), strict=True):
-                    outputs[index] = output
-        return outputs
+        lengths = [item.n_tokens for item in items]
+        return self.engine.head_outputs(lengths, lambda own: self.make_batch([items[n] for n in own]), self.outputs)
 
     def predict(self, examples: Sequence[ExampleT]) -> list[Prediction]:
         encoded = [self.encode(example) for example in examples]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from permlm.kernels.cpu.dropout import is_training
 from permlm.kernels.cpu.native.attention import describe, indices_of
 from permlm.kernels.cpu.native.layers import ACTIVATIONS, norm_of, weights_of
 from permlm.kernels.cpu.native.library import Struct, call, can_take, exactly, is_plain
@@ -57,7 +58,7 @@ def whole_layer(
 def _describe(layer: Any, past: KeyValues) -> _Described | None:
     attention, config, activation = layer.attention, layer.config, activation_name(layer.activation)
     is_ours = all(type(part) in _PARTS and is_untouched(part, type(part)) for part in layer.modules())
-    is_ours = is_ours and not any(part.training for part in layer.modules()) and attention.right_gate is None
+    is_ours = is_ours and not any(map(is_training, layer.modules())) and attention.right_gate is None
     if not (is_ours and all(map(is_plain, [*layer.parameters(), past.distance_key, past.key]))):
         return None
     inner, shared = config.n_heads * config.head_width, (config.n_key_heads or config.n_heads) * config.head_width
