@@ -88,6 +88,6 @@ def test_a_base_that_permlm_never_changes_is_not_copied_and_a_refused_run_leaves
     pretrain(1).save("saved")
     finetune("saved", "adapter", 1, **LORA)
     assert [path.name for path in Path("adapter").glob("*/*.safetensors")] == []
-    with pytest.raises(permlm.SettingsError, match="--seq-len"):
+    with pytest.raises(permlm.SettingsError, match="`seq_len`"):
         finetune("run", "refused", 1, seq_len=4, **LORA)
     assert not Path("refused").exists()

@@ -134,7 +134,7 @@ def test_a_decoder_with_another_tokenizer_labels_the_pieces_that_both_have(tmp_p
 
 
 def test_a_teacher_must_be_a_decoder_and_needs_a_conversion(tmp_path, corpus, monkeypatch):
-    with pytest.raises(permlm.SettingsError, match="--teacher needs --init"):
+    with pytest.raises(permlm.SettingsError, match="`teacher` needs `init`"):
         permlm.pretrain(corpus, tmp_path / "new", teacher="any")
     with pytest.raises(permlm.SettingsError, match="must be a left-to-right"):
         job_of(tmp_path, corpus, monkeypatch, "bert", teacher=tmp_path / "base")

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from permlm.engine.model import Model
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.model.config import NetworkConfig
 from permlm.pretraining.recipes import Mix, Recipe, choose_recipe, is_converted, new_network, training_defaults
-from permlm.settings import PretrainOptions, flag
+from permlm.settings import PretrainOptions
 from permlm.text.tokenizer import Tokenizer
 from permlm.training.config import TrainingConfig
 from permlm.training.in_memory import NOTHING, InMemory, describe
@@ -86,5 +87,5 @@ def _mix(options: PretrainOptions, network: NetworkConfig, recipe: Recipe) -> Mi
     if converts and options.recipe != "paper" and not recipe.two_segments and not recipe.reuse_len:
         return Mix(**given)
     for name in given:
-        raise SettingsError(f"{flag(name)} needs --init with a masked model or a decoder, and the default recipe")
+        raise SettingsError(f"{arg(name)} needs {arg('init')} with a masked model or a decoder, and the default recipe")
     return None

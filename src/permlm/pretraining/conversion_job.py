@@ -15,6 +15,7 @@ from torch import Tensor
 
 from permlm.engine.model import Model
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.model.memory import Memory
 from permlm.model.objectives import Objective
 from permlm.model.ranks import ranks_of
@@ -55,7 +56,8 @@ class ConversionJob(PretrainingJob):
         self.mix, self.has_fixed_shapes = mix, False
         SettingsError.require(
             not teachers or type(self.objective).loss is Objective.loss,
-            f"{type(self.objective).__name__} has a loss of its own, which takes no teacher: give --teacher-share 0",
+            f"{type(self.objective).__name__} has a loss of its own, which takes no teacher: "
+            f"give {arg('teacher_share', 0)}",
         )
         self.gap_teacher = next((each for each in teachers if isinstance(each, MaskedTeacher)), None)
         self.open_teacher = next((each for each in teachers if isinstance(each, DecoderTeacher)), None)

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.errors import DataError, SettingsError
+from permlm.messages import arg, note
 from permlm.pretraining.prepare import origin_of
 from permlm.pretraining.recipes import Recipe
 from permlm.pretraining.run_tokens import RunTokens
@@ -60,10 +60,9 @@ class DataMaker:
     def make(self, corpus: TextSource, valid: TextSource | None, tokenizer: Tokenizer | None, recipe: Recipe) -> Data:
         store = self._store(corpus, "data", "data", tokenizer)
         needed = 2 * (recipe.seq_len + recipe.mem_len) + 64
-        DataError.require(
-            len(store.tokens) >= needed,
-            f"too little text: {len(store.tokens):,} tokens, where --seq-len {recipe.seq_len} needs {needed:,} or more",
-        )
+        if len(store.tokens) < needed:
+            window = arg("seq_len", recipe.seq_len)
+            raise DataError(f"too little text: {len(store.tokens):,} tokens, where {window} needs {needed:,} or more")
         self._bind_tokens(store)
         if valid is not None:
             return Data.of(store, self._store(valid, "valid", "held-out data", store.tokenizer))
@@ -76,7 +75,7 @@ class DataMaker:
         if own is None or own.fingerprint() != store.tokenizer.fingerprint():
             self.run.bind({"token store": store.fingerprint})
         elif self.run.stored("token store") != store.fingerprint:
-            say("This release of permlm reads the corpus into other tokens, so the run goes on with other batches")
+            note("This release of permlm reads the corpus into other tokens, so the run goes on with other batches")
 
     def _store(self, source: TextSource, name: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
         options = self.options
@@ -92,7 +91,8 @@ class DataMaker:
             )
             asks = tokenizer is None and (options.vocab_size or options.characters)
             SettingsError.require(
-                not asks, f"{source.folder} has its tokenizer already; leave out --vocab-size and --characters"
+                not asks,
+                f"{source.folder} has its tokenizer already; leave out {arg('vocab_size')} and {arg('characters')}",
             )
             self.run.bind(identity(own, source.fingerprint))
             return source

@@ -11,6 +11,7 @@ from permlm.engine.abilities import Abilities
 from permlm.engine.model import Model
 from permlm.errors import SettingsError
 from permlm.inference.score import perplexity_of
+from permlm.messages import arg
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.stream import Stream
@@ -21,7 +22,8 @@ from permlm.training.world import World
 
 def evaluate_text(model: Model, sources: Sequence[Source], options: EvaluateOptions) -> dict[str, float]:
     model.network.require_head()
-    SettingsError.require(not (options.by_class or options.errors), "--by-class and --errors need a fine-tuned model")
+    if options.by_class or options.errors:
+        raise SettingsError(f"{arg('by_class')} and {arg('errors')} need a fine-tuned model")
     seq_len = options.seq_len or model.pretraining.seq_len
     check_number("seq_len", seq_len, 4, Abilities.of(model).longest_pass)
     source = open_source(

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from permlm.errors import SettingsError
-from permlm.messages import excerpt
+from permlm.messages import arg, excerpt
 from permlm.settings import suggest
 
 OrderFunction = Callable[[np.ndarray, np.random.Generator], Iterable[int]]
@@ -76,16 +76,15 @@ class Order:
 
 
 def _imported(name: str) -> OrderFunction:
-    SettingsError.require(
-        ":" in name,
-        f"--order must be one of {', '.join(BUILT_IN)}, or MODULE:FUNCTION, not {name!r}{suggest(name, BUILT_IN)}",
-    )
+    if ":" not in name:
+        known = f"{', '.join(BUILT_IN)}, or MODULE:FUNCTION"
+        raise SettingsError(f"{arg('order')} must be one of {known}, not {name!r}{suggest(name, BUILT_IN)}")
     sys.path.insert(0, folder := str(Path.cwd()))  # `python` looks here, but an installed command does not
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise SettingsError(f"cannot import --order {name}: {error}. For f in mine.py, give mine:f") from error
+        raise SettingsError(f"cannot import {arg('order', name)}: {error}. For f in mine.py, give mine:f") from error
     finally:
         sys.path.remove(folder)
-    SettingsError.require(callable(function), f"--order {name} is not a function")
+    SettingsError.require(callable(function), f"{arg('order', name)} is not a function")
     return function

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.data.reader import Source
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.formats.loading import load_tokenizer
+from permlm.messages import arg, note, say
 from permlm.settings import CorpusOptions, PrepareOptions
 from permlm.storage import claimed, require_unused
 from permlm.text.store import TokenStore, is_store
@@ -82,7 +82,7 @@ def prepare(sources: Sequence[Source], out: Path, options: PrepareOptions) -> To
         store = TokenStore.open(out)
         StorageError.require(
             store.source == source,
-            f"{out} already holds a store of other text or settings; choose another --out, or remove it",
+            f"{out} already holds a store of other text or settings; choose another {arg('out')}, or remove it",
         )
-        say(f"{out} is prepared already")
+        note(f"{out} is prepared already")
         return store

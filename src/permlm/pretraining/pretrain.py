@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from permlm.console import say
 from permlm.data.reader import Source
 from permlm.engine.determinism import own_randomness, seed_generators
 from permlm.engine.model import Model
@@ -14,6 +13,7 @@ from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
+from permlm.messages import arg, note, say, warn
 from permlm.model.objectives import objective_named
 from permlm.pretraining.config import PretrainConfig
 from permlm.pretraining.conversion_job import ConversionJob
@@ -47,9 +47,8 @@ def pretrain(
     probe: Probe | None = None,
     given: InMemory = NOTHING,
 ) -> Model:
-    SettingsError.require(
-        options.init or not options.add_tokens, "--add-tokens needs --init; a new tokenizer finds its own terms"
-    )
+    if options.add_tokens and not options.init:
+        raise SettingsError(f"{arg('add_tokens')} needs {arg('init')}; a new tokenizer finds its own terms")
     device = training_device(options.device)
     with join_world(device) as world, own_randomness(device):
         seed_generators(options.seed or 0, device)
@@ -111,7 +110,7 @@ def _job(
     job = ConversionJob(*parts, mix, teachers) if mix else PretrainingJob(*parts)
     if config.is_small_corpus:
         job.best_by, job.label_noise = "loss", _SMALL_LABEL_NOISE
-        say(f"The corpus is small, so the run has a dropout of {network.dropout} and keeps its best weights")
+        note(f"The corpus is small, so the run has a dropout of {network.dropout} and keeps its best weights")
     return job
 
 
@@ -123,7 +122,7 @@ def _teachers(model: Model, start: Unmerged, name: str | None, device: torch.dev
         is_decoder = decoder.tokenizer.special.layout == "decoder" and decoder.network.config.lm_head
         SettingsError.require(
             is_decoder and not decoder.objective.uses_query_stream,
-            f"--teacher {name} must be a left-to-right language model, such as GPT-2 or SmolLM2",
+            f"{arg('teacher', name)} must be a left-to-right language model, such as GPT-2 or SmolLM2",
         )
         teachers.append(ForeignTeacher(decoder, model))
     was = start.base_pretraining
@@ -143,15 +142,15 @@ def _conclude(counters: Counters, out: Path, keeps_best: bool) -> None:
     after = (counters.best if keeps_best else counters.latest)["loss"]
     say(f"Held-out loss: {before:.3f} before, {after:.3f} after (unigram loss {unigram:.3f}). The model is in {out}")
     if after > counters.best["loss"] + 0.1:
-        say(
-            f"Warning: the held-out loss was lower, {counters.best['loss']:.3f}, at step {counters.best_step:,}. "
-            "The model is learning its text by heart: use more text, a shorter run, or --dropout 0.1"
+        warn(
+            f"the held-out loss was lower, {counters.best['loss']:.3f}, at step {counters.best_step:,}. "
+            f"The model is learning its text by heart: use more text, a shorter run, or {arg('dropout', 0.1)}"
         )
     elif after > unigram - 0.1:
-        say(
-            f"Warning: the held-out loss is still {'near' if after < unigram + 0.5 else 'above'} the unigram loss, "
+        warn(
+            f"the held-out loss is still {'near' if after < unigram + 0.5 else 'above'} the unigram loss, "
             "so the model makes little use of context. "
-            "Train for longer or on more text, or try another --lr"
+            f"Train for longer or on more text, or try another {arg('lr')}"
         )
     elif after > before + _LEAST_RISE:
-        say("Warning: the model is worse on this text than it was before; try a lower --lr")
+        warn(f"the model is worse on this text than it was before; try a lower {arg('lr')}")

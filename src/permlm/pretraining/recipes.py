@@ -7,10 +7,11 @@ from typing import Any
 from permlm.engine.provenance import Pretraining
 from permlm.errors import SettingsError
 from permlm.formats.families import FAMILIES
+from permlm.messages import arg
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.objectives import Objective, objective_named
 from permlm.pretraining.orders import Order
-from permlm.settings import PretrainOptions, flag
+from permlm.settings import PretrainOptions
 from permlm.training.in_memory import NOTHING, InMemory
 
 _SEPARATORS = 4  # the most that two segments add
@@ -33,19 +34,20 @@ class Recipe:
 
     def __post_init__(self) -> None:
         seq_len, reuse_len = self.seq_len, self.reuse_len
-        SettingsError.require(reuse_len <= seq_len, f"--reuse-len {reuse_len} must be at most --seq-len {seq_len}")
+        window, reused = arg("seq_len", seq_len), arg("reuse_len", reuse_len)
+        SettingsError.require(reuse_len <= seq_len, f"{reused} must be at most {window}")
         SettingsError.require(
             self.n_targets or self.objective.predicts_every_token,
-            f"--predict-fraction {self.predict_fraction:.3g} of --seq-len {seq_len} is less than one target",
+            f"{arg('predict_fraction')} {self.predict_fraction:.3g} of {window} is less than one target",
         )
         SettingsError.require(
             not self.two_segments or seq_len - reuse_len >= _SEPARATORS + 2,
-            f"two segments need {_SEPARATORS + 2} tokens after --reuse-len {reuse_len}, and --seq-len is {seq_len}; "
-            "change those, or give --no-two-segments",
+            f"two segments need {_SEPARATORS + 2} tokens after {reused}, and {arg('seq_len')} is {seq_len}; "
+            f"change those, or give {arg('two_segments', False)}",
         )
         SettingsError.require(
             not self.order or self.objective.uses_query_stream,
-            f"--order is for --objective plm; {self.objective.name} has no order to choose",
+            f"{arg('order')} is for {arg('objective', 'plm')}; {self.objective.name} has no order to choose",
         )
 
     @property
@@ -79,7 +81,7 @@ def choose_recipe(
     if not config.supports_memory:
         for name in ("mem_len", "reversed_rows"):
             SettingsError.require(
-                not getattr(options, name), f"{flag(name)} needs relative positions, and these are {config.positions}"
+                not getattr(options, name), f"{arg(name)} needs relative positions, and these are {config.positions}"
             )
     values: dict[str, Any] = {"objective": "plm", "predict_fraction": 1 / 2, "run_share": 0.25}
     if earlier:
@@ -94,7 +96,8 @@ def choose_recipe(
         if config.supports_memory:
             mem_len = values.get("mem_len") or seq_len * 3 // 4
             values |= {"mem_len": mem_len, "reuse_len": seq_len // 2, "reversed_rows": True}
-    SettingsError.require(not (config.placeholders and options.reuse_len), "--reuse-len does not go with placeholders")
+    if config.placeholders and options.reuse_len:
+        raise SettingsError(f"{arg('reuse_len')} does not go with placeholders")
     given = options.given()
     values |= {field.name: given[field.name] for field in fields(Recipe) if field.name in given}
     values["objective"] = objects.objective or objective_named(values["objective"])
@@ -123,12 +126,11 @@ def _shape(options: PretrainOptions) -> dict[str, Any]:
     width = options.width or shape["width"]
     # The sinusoids and their start come in pairs of features.
     counts = [count for count in range(1, width) if width % (2 * count) == 0]
-    SettingsError.require(counts, f"--width must be even, not {width}")
+    SettingsError.require(counts, f"{arg('width')} must be even, not {width}")
     n_heads = options.heads or min(counts, key=lambda count: abs(width / count - (64 if width >= 256 else 32)))
-    SettingsError.require(
-        n_heads in counts,
-        f"--heads {n_heads} must divide a width of {width} into even parts, as {', '.join(map(str, counts[:12]))} do",
-    )
+    if n_heads not in counts:
+        listed = ", ".join(map(str, counts[:12]))
+        raise SettingsError(f"{arg('heads', n_heads)} must divide a width of {width} into even parts, as {listed} do")
     sizes = {"n_layers": options.layers or shape["n_layers"], "ff_width": options.ff_width or 4 * width}
     return shape | sizes | {"width": width, "n_heads": n_heads, "head_width": width // n_heads}
 

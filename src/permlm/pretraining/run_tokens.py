@@ -14,9 +14,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.errors import FormatError, PermlmError, StorageError
+from permlm.messages import note
 from permlm.pretraining.prepare import Origin, write_store
 from permlm.settings import PrepareOptions
 from permlm.storage import PARTIAL, discard, new_output, read_bytes, remove, staged
@@ -81,7 +81,7 @@ class RunTokens:
         try:
             self._claim()
         except StorageError:
-            say(
+            note(
                 f"{self._beside} is taken or cannot be written, so the tokens are temporary and are made at each "
                 "start. `permlm prepare` makes tokens that last"
             )
@@ -111,7 +111,7 @@ class RunTokens:
                 self._clear(name)
                 with staged(self._folder / name) as draft:
                     shutil.move(inside, draft)
-                say(f"{inside} held the text as tokens, so it has moved to {self._folder / name}")
+                note(f"{inside} held the text as tokens, so it has moved to {self._folder / name}")
 
     def _clear(self, name: str) -> None:
         if (self._folder / name).exists():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.model.batch import Batch
 from permlm.model.objectives import Objective, Sample
 from permlm.pretraining.recipes import Recipe
@@ -51,10 +52,8 @@ class Sampler:
         self.stream, self.tokenizer, self.recipe, self.framed = stream, tokenizer, recipe, framed
         self.n_rows, self.seed = rows, seed
         self.before, self.after = tokenizer.frame if framed else ([], [])
-        has_separators = tokenizer.special.layout != "decoder"
-        SettingsError.require(
-            has_separators or not recipe.two_segments, "a decoder's tokenizer has no separators: give --no-two-segments"
-        )
+        if recipe.two_segments and tokenizer.special.layout == "decoder":
+            raise SettingsError(f"a decoder's tokenizer has no separators: give {arg('two_segments', False)}")
         n_added = len(tokenizer.pack([], []).ids) if recipe.two_segments else len(self.before + self.after)
         self.n_text = recipe.seq_len - n_added
         # With memory a row moves on by just the part that it kept. Any more would skip text, and any less would
@@ -209,7 +208,8 @@ def _checked(sample: Sample, shape: tuple[int, ...], objective: Objective) -> Sa
     if split := sample.reuse_len % shape[1]:
         # Otherwise the memory would hold what it saw of the next window's targets.
         is_sealed = (sample.ranks[:, :split].max(1) < sample.ranks[:, split:].min(1)).all()
-        SettingsError.require(is_sealed, f"{pose} must rank the first --reuse-len {split} tokens below all the others")
+        if not is_sealed:
+            raise SettingsError(f"{pose} must rank the first {arg('reuse_len', split)} tokens below all the others")
     return sample
 
 

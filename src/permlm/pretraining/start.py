@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from permlm.console import say
 from permlm.data.textfile import TextFile
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import rebuilt
 from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.loading import load_tokenizer
+from permlm.messages import arg, either, note, say
 from permlm.model.attention import Attention, sinusoids
 from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.network import Network, VocabularyHead, initialise
@@ -80,7 +80,7 @@ def continued_model(model: Model, options: PretrainOptions) -> Model:
     if options.dropout is not None:
         config = replace(config, dropout=options.dropout)
     if not config.lm_head:
-        say(f"{options.init} has no language-model head, so a new one is trained; expect a high loss at first")
+        note(f"{options.init} has no language-model head, so a new one is trained; expect a high loss at first")
         config = replace(config, lm_head=True)
         initialise(head := VocabularyHead(config))
         weights |= {f"network.head.{name}": weight.detach() for name, weight in head.named_parameters()}
@@ -99,7 +99,7 @@ def converted(model: Model, options: PretrainOptions) -> Model:
     objective = objective_named(options.objective or (was.name if is_ours else "plm"))
     can_mask = objective.autoregressive or not config.causal
     UnsupportedError.require(
-        can_mask, f"{options.init} is a decoder, which has no mask token for --objective {objective.name}"
+        can_mask, f"{options.init} is a decoder, which has no mask token for {arg('objective', objective.name)}"
     )
     if was.uses_query_stream or not objective.uses_query_stream:
         return model
@@ -127,24 +127,25 @@ def _refuse_contradictions(model: Model, options: PretrainOptions) -> None:
     config, tokenizer = model.network.config, model.tokenizer
     shape = {name: value for name, value in SIZES.get(options.size or "", {}).items() if name != "activation"}
     fits = {
-        f"--size {options.size}": all(getattr(config, name) == value for name, value in shape.items()),
-        f"--layers {options.layers}": options.layers in (None, config.n_layers),
-        f"--width {options.width}": options.width in (None, config.width),
-        f"--heads {options.heads}": options.heads in (None, config.n_heads),
-        f"--ff-width {options.ff_width}": options.ff_width in (None, config.ff_width),
-        f"--positions {options.positions}": options.positions in (None, config.positions),
-        f"--vocab-size {options.vocab_size}": options.vocab_size in (None, tokenizer.vocab_size),
-        "--characters": not options.characters or tokenizer.spaces == "tokens",
-        f"--seq-len {options.seq_len}": (options.seq_len or 0) <= (config.position_limit or MAX_SEQ_LEN),
-        f"--tokenizer {options.tokenizer}": not options.tokenizer
+        arg("size", options.size): all(getattr(config, name) == value for name, value in shape.items()),
+        arg("layers", options.layers): options.layers in (None, config.n_layers),
+        arg("width", options.width): options.width in (None, config.width),
+        arg("heads", options.heads): options.heads in (None, config.n_heads),
+        arg("ff_width", options.ff_width): options.ff_width in (None, config.ff_width),
+        arg("positions", options.positions): options.positions in (None, config.positions),
+        arg("vocab_size", options.vocab_size): options.vocab_size in (None, tokenizer.vocab_size),
+        arg("characters"): not options.characters or tokenizer.spaces == "tokens",
+        arg("seq_len", options.seq_len): (options.seq_len or 0) <= (config.position_limit or MAX_SEQ_LEN),
+        arg("tokenizer", options.tokenizer): not options.tokenizer
         or load_tokenizer(options.tokenizer).fingerprint() == tokenizer.fingerprint(),
     }
     positions = f"{config.position_limit or ''} {config.positions} positions".lstrip()
     for option, fit in fits.items():
         SettingsError.require(
             fit,
-            f"{option} contradicts --init {options.init}, which has {config.n_layers} layers of width {config.width}, "
-            f"{positions} and its own tokenizer of {tokenizer.vocab_size:,} tokens; leave that flag out",
+            f"{option} contradicts {arg('init', options.init)}, which has {config.n_layers} layers of width "
+            f"{config.width}, {positions} and its own tokenizer of {tokenizer.vocab_size:,} tokens; "
+            f"leave that {either('flag', 'argument')} out",
         )
 
 

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from permlm.console import say
+from permlm.messages import note
 from permlm.text.store import TokenStore
 
 HELD_OUT_SHARE = 0.05
@@ -49,7 +49,7 @@ def hold_out(store: TokenStore) -> tuple[Stream, Stream]:
             held.append((start, stop))
             size += stop - start
     if size < min(wanted // 2, 2000):
-        say(f"The documents are too long to hold out whole ones, so the last {wanted:,} tokens are held out")
+        note(f"The documents are too long to hold out whole ones, so the last {wanted:,} tokens are held out")
         held = [(total - wanted, total)]
     edges = [0, *(edge for span in sorted(held) for edge in span), total]
     return Stream(store.tokens, list(zip(edges[::2], edges[1::2], strict=True))), Stream(store.tokens, sorted(held))

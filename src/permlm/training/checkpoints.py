@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.console import say
 from permlm.errors import FormatError, NewerFormatError, StorageError
 from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.messages import arg, note
 from permlm.storage import PARTIAL, digest, discard, fields_of, read_versioned, remove, staged, write_json
 
 FORMAT_VERSION = 2  # version 1 has the memory unencrypted
@@ -84,16 +84,15 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
         except NewerFormatError:
             raise
         except (FormatError, StorageError) as error:
-            say(f"The checkpoint {folder.name} is corrupt, so the one before it is tried: {error}")
+            note(f"The checkpoint {folder.name} is corrupt, so the one before it is tried: {error}")
             damaged.append(folder)
             continue
         for path in damaged:
             remove(aside := path.with_name(f"damaged-{path.name}"))
             path.rename(aside)
         return folder
-    FormatError.require(
-        not damaged, f"every checkpoint in {run} is corrupt; to go on from its model, use --init and a new --out"
-    )
+    hint = f"to go on from its model, use {arg('init')} and a new {arg('out')}"
+    FormatError.require(not damaged, f"every checkpoint in {run} is corrupt; {hint}")
     return None
 
 

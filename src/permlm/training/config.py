@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.settings import DURATIONS, TrainingOptions
 from permlm.storage import fields_of
 
@@ -18,8 +19,9 @@ def read_options(kind: type[Kind], given: dict[str, Any]) -> Kind:
     """The settings of the TOML file, if there is one, under those that were given directly."""
     options = _with_config(kind, kind.of(given))
     if options.precision == "int8":
-        SettingsError.require("lora" in options.given(), "--precision int8 cannot train without --lora")
-        SettingsError.require(not options.compile, "--precision int8 cannot train with --compile")
+        int8 = arg("precision", "int8")
+        SettingsError.require("lora" in options.given(), f"{int8} cannot train without {arg('lora')}")
+        SettingsError.require(not options.compile, f"{int8} cannot train with {arg('compile')}")
     return options
 
 

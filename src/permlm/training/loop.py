@@ -10,11 +10,12 @@ from datetime import timedelta
 
 import torch
 
-from permlm.console import Meter, say
 from permlm.engine.devices import explaining_out_of_memory
 from permlm.errors import TrainingError
 from permlm.formats.folder import write_model
 from permlm.kernels.wrappers import wrapped_layers
+from permlm.messages import arg, note, say
+from permlm.progress import Meter
 from permlm.training.checkpoints import (
     Counters,
     encrypt_memory,
@@ -30,7 +31,6 @@ from permlm.training.updater import Updater
 
 _SAVE_SECONDS = 60
 _SAVE_SHARE = 0.05  # the most of a run's time that default checkpoints take
-_LESS_MEMORY = "These help: a smaller --micro-batch, --recompute, --precision bf16, a shorter --seq-len or --mem-len"
 
 
 class Stopped(KeyboardInterrupt):
@@ -44,15 +44,20 @@ class Stopped(KeyboardInterrupt):
 def train(job: Job, config: TrainingConfig, run: Run) -> Counters:
     """Train, or go on training, and leave the model in the run's folder."""
     folder, run.worth_keeping = run.folder, True
+    helps = (
+        f"These help: a smaller {arg('micro_batch')}, {arg('recompute', True)}, {arg('precision', 'bf16')}, "
+        f"a shorter {arg('seq_len')} or {arg('mem_len')}"
+    )
     with ExitStack() as stack:
-        stack.enter_context(explaining_out_of_memory(_LESS_MEMORY))
+        stack.enter_context(explaining_out_of_memory(helps))
         stack.enter_context(
             wrapped_layers(job.model.network, job.model.dtype, compile=config.compile, recompute=config.recompute)
         )
         loop = _Loop(job, config, run)
         stack.callback(loop.close)
         if loop.progress >= 1:
-            say(f"{folder} is finished, at step {loop.counters.step:,}. More --steps, --epochs or --minutes extend it")
+            hint = f"More {arg('steps')}, {arg('epochs')} or {arg('minutes')} extend it"
+            note(f"{folder} is finished, at step {loop.counters.step:,}. {hint}")
         else:
             loop.run()
         return loop.counters
@@ -137,10 +142,9 @@ class _Loop:
         self.job.eval()  # compiled layers have only their mode to switch dropout off
         counters.latest = results = self.job.evaluate(self.world)
         self.job.train()
-        TrainingError.require(
-            all(map(math.isfinite, results.values())),
-            f"the held-out results are not finite at step {counters.step:,}, so it was not saved. Try a lower --lr",
-        )
+        if not all(map(math.isfinite, results.values())):
+            cause = f"the held-out results are not finite at step {counters.step:,}"
+            raise TrainingError(f"{cause}, so it was not saved. Try a lower {arg('lr')}")
         sign = -1 if key == "loss" else 1
         if not counters.best or sign * results[key] >= sign * counters.best[key]:
             counters.best, counters.best_step = results, counters.step
@@ -197,14 +201,14 @@ def _catching_signals() -> Iterator[list[int]]:
     """Note SIGTERM and Ctrl-C, so that the step can end and be saved. A second Ctrl-C stops at once."""
     caught: list[int] = []
 
-    def note(number: int, _frame: object) -> None:
+    def remember(number: int, _frame: object) -> None:
         # Under torchrun one Ctrl-C arrives twice: from the terminal, and from torchrun.
         if number == signal.SIGINT and caught and not torch.distributed.is_initialized():
             raise KeyboardInterrupt
         caught.append(number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, note) for number in numbers}
+    earlier = {number: signal.signal(number, remember) for number in numbers}
     try:
         yield caught
     finally:

@@ -10,13 +10,13 @@ from typing import Any
 import filelock
 import torch
 
-from permlm.console import say
 from permlm.engine.devices import training_precision
 from permlm.errors import FormatError, PermlmError, SettingsError, StorageError
 from permlm.formats.bases import KEPT_BASE, RUN_FILE, keep_earlier_model
 from permlm.formats.folder import MODEL_FILE
+from permlm.messages import arg, either, note
 from permlm.model.config import NetworkConfig
-from permlm.settings import TrainingOptions, flag
+from permlm.settings import TrainingOptions
 from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_unused, write_json
 from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
 from permlm.text.vocabulary import read_tokenizer
@@ -61,10 +61,11 @@ class Run:
                 value = {field: value.get(field) for field in before}
             if before != value:
                 was, now = ("not given" if x is None else x for x in (before, value))
-                change = f"{flag(name)} was {was}, and is now {now}"
+                change = f"{arg(name)} was {was}, and is now {now}"
                 raise SettingsError(
                     f"cannot resume {self.folder}: {f'its {name} has changed' if name in _FINGERPRINTS else change}. "
-                    "Use the earlier settings and files; or, to start again, remove that folder or give another --out"
+                    "Use the earlier settings and files; or, to start again, "
+                    f"remove that folder or give another {arg('out')}"
                 )
         if not self.started:
             write_json(
@@ -84,10 +85,9 @@ class Run:
         header = self._header()
         earlier = header.get("precision", "fp32")
         precision = options.precision or (earlier if self.started else training_precision(device))
-        SettingsError.require(
-            not (precision == "int8" and options.compile),
-            f"{self.folder} stopped in int8, and int8 cannot train with --compile; give another --precision",
-        )
+        if precision == "int8" and options.compile:
+            cause = f"{self.folder} stopped in int8, and int8 cannot train with {arg('compile')}"
+            raise SettingsError(f"{cause}; give another {arg('precision')}")
         if precision != earlier:
             write_json(self.folder / RUN_FILE, header | {"precision": precision})
         return precision
@@ -106,7 +106,7 @@ class Run:
         own = self.own_tokenizer()
         if own is None or own.fingerprint() == given.fingerprint() or _pieces(own) != _pieces(given):
             return given
-        say(f"The tokenizer has changed since {self.folder} started, so the run keeps the one that it stored")
+        note(f"The tokenizer has changed since {self.folder} started, so the run keeps the one that it stored")
         return own
 
     @property
@@ -126,7 +126,7 @@ class Run:
         with fields_of(path):
             command, header["identity"] = header["command"], dict(header["identity"])
         SettingsError.require(
-            command == self.command, f"{self.folder} holds a run of 'permlm {command}'; choose another --out"
+            command == self.command, f"{self.folder} holds a run of 'permlm {command}'; choose another {arg('out')}"
         )
         return header
 
@@ -143,14 +143,13 @@ class Run:
             folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except filelock.Timeout as error:
-            raise StorageError(f"another run is using {folder}; wait for it, or choose another --out") from error
+            raise StorageError(f"another run is using {folder}; wait for it, or choose another {arg('out')}") from error
         except OSError as error:
             raise StorageError(f"cannot write {folder}: {error.strerror}") from error
         self._bind({})
-        FormatError.require(
-            saved_steps(folder) or not self.started,
-            f"{folder} has a model but no checkpoint to resume from; use it as the MODEL of a run with a new --out",
-        )
+        if self.started and not saved_steps(folder):
+            hint = f"use it as the {either('MODEL', 'model')} of a run with a new {arg('out')}"
+            raise FormatError(f"{folder} has a model but no checkpoint to resume from; {hint}")
         return is_new
 
 

@@ -15,6 +15,7 @@ from permlm.engine.determinism import seed_generators
 from permlm.engine.modes import cast_frozen_layers, training
 from permlm.errors import SettingsError, TrainingError
 from permlm.kernels.cuda import graphs
+from permlm.messages import arg
 from permlm.model.memory import Memory
 from permlm.training.checkpoints import MEMORY
 from permlm.training.config import TrainingConfig
@@ -36,7 +37,7 @@ class Updater:
     def __init__(self, job: Job, config: TrainingConfig, world: World) -> None:
         SettingsError.require(
             config.batch_size >= world.size,
-            f"--batch-size {config.batch_size} is too few rows for {world.size} processes",
+            f"{arg('batch_size', config.batch_size)} is too few rows for {world.size} processes",
         )
         self.job, self.config, self.world = job, config, world
         network = job.model.network
@@ -79,7 +80,8 @@ class Updater:
         if not (math.isfinite(mean) and self.optimizer.step(rate_factor, math.isfinite(norm))):
             raise TrainingError(
                 f"the {'gradient' if math.isfinite(mean) else 'loss'} is not finite at step {step + 1}, so the run "
-                "stopped before that update and its checkpoints are untouched. Try a lower --lr, or --precision fp32"
+                "stopped before that update and its checkpoints are untouched. "
+                f"Try a lower {arg('lr')}, or {arg('precision', 'fp32')}"
             )
         self.memory = Memory.joined(memories) if memories else None
         return Update(mean, int(n_tokens))

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from permlm.engine.devices import find_device
 from permlm.errors import PermlmError, TrainingError, UnsupportedError
+from permlm.messages import arg
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ def training_device(name: str | None) -> torch.device:
         return device
     UnsupportedError.require(
         name in (None, "auto"),
-        "--device mps trains in one process only: start it without torchrun, or use --device cpu",
+        f"{arg('device', 'mps')} trains in one process only: start it without torchrun, or use {arg('device', 'cpu')}",
     )
     return torch.device("cpu")
 

@@ -11,7 +11,7 @@ from permlm.data.records import Layout, ReadHints, Records
 from permlm.data.textfile import TextFile
 from permlm.data.workbook import Sheet, visible_sheets
 from permlm.errors import DataError, import_extra
-from permlm.messages import Tally
+from permlm.messages import Tally, either
 
 
 class Xlsx(Layout):
@@ -34,7 +34,7 @@ class Xlsx(Layout):
         _drop_hidden_rows(file, sheet)
         rows = _rows(file, sheet, _unread_columns(sheet, hints))
         records = read_grid(file, iter(rows), hints, "", hidden={column - 1 for column in sheet.hidden_columns})
-        action = "no text or label is taken, unless a flag names it, from"
+        action = f"no text or label is taken, unless {either('a flag', 'an argument')} names it, from"
         file.note(Tally(action, "hidden column", len(records.hidden), "".join(map(repr, records.hidden[:1]))))
         return records
 

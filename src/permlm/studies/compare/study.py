@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from permlm.console import say
 from permlm.data.corpus import Corpus
 from permlm.engine.devices import find_device
 from permlm.errors import DataError, SettingsError
 from permlm.formats.loading import load_model, load_tokenizer
+from permlm.messages import arg, say
 from permlm.pretraining.data import Data
 from permlm.pretraining.prepare import open_source, origin_of
 from permlm.pretraining.pretrain import pretrain
@@ -75,7 +75,7 @@ def _check(options: CompareOptions) -> None:
     SettingsError.require(
         os.environ.get("WORLD_SIZE", "1") == "1", "compare runs in one process: start it without torchrun"
     )
-    SettingsError.require(options.seq_len is None or options.seq_len >= 8, "compare needs a --seq-len of 8 or more")
+    SettingsError.require((options.seq_len or 8) >= 8, f"compare needs a {arg('seq_len')} of 8 or more")
     find_device(options.device)
     if options.task:
         for data in (options.task_data, options.task_test):
@@ -109,7 +109,7 @@ def _stores(
     if valid is not None and not isinstance(valid, TokenStore):
         valid = _tokenised(valid, tokens, "valid", "held-out data", store.tokenizer)
     DataError.require(
-        valid is None or len(valid.tokens) >= 8, "--valid is too little text: compare needs 8 tokens or more"
+        valid is None or len(valid.tokens) >= 8, f"{arg('valid')} is too little text: compare needs 8 tokens or more"
     )
     return store, valid
 
@@ -124,7 +124,7 @@ def _tokenised(corpus: Corpus, tokens: RunTokens, name: str, role: str, tokenize
     in_use = {run.stored(role) for run in _runs(out)}
     SettingsError.require(
         not found or found.source == str(origin) or found.fingerprint not in in_use,
-        f"{out} holds a comparison on other text or settings; choose another --out, or remove it",
+        f"{out} holds a comparison on other text or settings; choose another {arg('out')}, or remove it",
     )
     return tokens.store(name, corpus, origin, tokenizer)
 
@@ -135,10 +135,8 @@ def _trial(
     own = PretrainOptions.of(variant.options)
     model = pretrain([str(store.folder)], folder, own, evaluation.for_curves)
     log = read_rows(folder)
-    SettingsError.require(
-        own.steps in (None, log[-1]["step"]),
-        f"{folder} has been trained for {log[-1]['step']:,} steps already; give --steps {log[-1]['step']} or more",
-    )
+    if own.steps not in (None, step := log[-1]["step"]):
+        raise SettingsError(f"{folder} has been trained for {step:,} steps already; give {arg('steps', step)} or more")
     scores = evaluation.measure(model) | ({SPANS: log[-1]["valid_loss"]} if options.order else {})
     if options.task:
         given = {"seed": own.seed, "epochs": options.task_epochs, "device": own.device, "precision": own.precision}

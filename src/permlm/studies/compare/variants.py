@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from permlm.engine.model import Model
 from permlm.errors import SettingsError
+from permlm.messages import arg
 from permlm.pretraining.config import PretrainConfig
 from permlm.pretraining.recipes import Mix, Recipe
 from permlm.pretraining.start import continued_model, converted
@@ -65,7 +66,7 @@ def _ablation(name: str, recipe: Recipe, options: CompareOptions) -> Variant:
     if name == "fraction":
         fraction = options.other_fraction or (1 / 7 if recipe.n_targets == recipe.seq_len // 6 else 1 / 6)
         SettingsError.require(
-            fraction != recipe.predict_fraction, f"--other-fraction {fraction:g} is the recipe's own share"
+            fraction != recipe.predict_fraction, f"{arg('other_fraction')} {fraction:g} is the recipe's own share"
         )
         return Variant(f"plm-fraction-{fraction:.3g}", f"plm, {fraction:.0%} targets", {"predict_fraction": fraction})
     field = "mem_len" if name == "memory" else name.replace("-", "_")

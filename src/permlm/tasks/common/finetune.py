@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from permlm.console import say
 from permlm.data.reader import Source, name_of
 from permlm.engine.abilities import Abilities
 from permlm.engine.determinism import own_randomness, seed_generators
@@ -20,10 +19,11 @@ from permlm.engine.weights import rebuilt
 from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.formats.loading import load_model, load_tokenizer
+from permlm.messages import arg, either, note, say, warn
 from permlm.model.heads import HeadConfig, make_head
 from permlm.pretraining.recipes import new_network
 from permlm.pretraining.start import look_at_neighbours, new_model
-from permlm.settings import FinetuneOptions, PretrainOptions, flag
+from permlm.settings import FinetuneOptions, PretrainOptions
 from permlm.tasks.common.finetuning_job import FinetuningJob
 from permlm.tasks.common.registry import TASKS, distinct_texts, read_examples, stored_name
 from permlm.tasks.common.task import Example, Task
@@ -59,18 +59,15 @@ def finetune(
 
 
 def _check(name: str | None, task: Task, options: FinetuneOptions) -> None:
-    SettingsError.require(
-        (name is None) != (options.size is None), "give either a MODEL, or --size to train a new network"
-    )
+    model = either("MODEL", "model")
+    if (name is None) == (options.size is None):
+        raise SettingsError(f"give either a {model}, or {arg('size')} to train a new network")
     for option in options.given():
-        is_vocabulary = option in ("tokenizer", "vocab_size", "characters")
-        SettingsError.require(
-            name is None or not is_vocabulary, f"{flag(option)} goes with --size; a MODEL has its tokenizer"
-        )
+        if name is not None and option in ("tokenizer", "vocab_size", "characters"):
+            raise SettingsError(f"{arg(option)} goes with {arg('size')}; a {model} has its tokenizer")
         tasks = [key for key, other in TASKS.items() if option in other.options]
-        SettingsError.require(
-            option in task.options or not tasks, f"{flag(option)} is only for --task {', '.join(tasks)}"
-        )
+        if tasks and option not in task.options:
+            raise SettingsError(f"{arg(option)} is only for {arg('task')} {', '.join(tasks)}")
 
 
 def _set_up(
@@ -91,9 +88,8 @@ def _set_up(
     head = replace(task.new_head(examples, model, options), task=stored_name(task))
     abilities = Abilities.of(model)
     seq_len = options.seq_len or min(abilities.window, task.defaults["seq_len"])
-    SettingsError.require(
-        8 <= seq_len <= abilities.longest_pass, f"--seq-len must be from 8 to {abilities.longest_pass} for this model"
-    )
+    if not 8 <= seq_len <= abilities.longest_pass:
+        raise SettingsError(f"{arg('seq_len')} must be from 8 to {abilities.longest_pass} for this model")
     head.settings.update(seq_len=seq_len, truncate=bool(options.truncate))
     # A run that has started keeps the head that it started with, and so the order of its labels.
     keeps_head = _fits(model, head, strictly=run.started and not run.stored("own head"))
@@ -166,7 +162,7 @@ def _with_head(model: Model, head: HeadConfig, options: FinetuneOptions, keeps_h
     )
     config, weights = replace(config, lm_head=False, dropout=dropout), model.weights()
     if earlier and keeps_head:
-        say("The model's own head fits this task, so training goes on from it")
+        note("The model's own head fits this task, so training goes on from it")
         return rebuilt(replace(model, head=make_head(config, replace(head, labels=earlier.labels))), config, weights)
     model = replace(model, head=make_head(config, head))
     weights = model.weights()
@@ -189,9 +185,8 @@ def _hold_out(examples: list[Any], by_passage: bool, rng: np.random.Generator) -
         if len(held) < wanted and all(left[label] > count for label, count in taken.items()):
             held.update(group)
             left -= taken
-    DataError.require(
-        held, f"{examples[0].place} and on: there are too few examples to hold any out; add more, or give --valid"
-    )
+    hint = f"add more, or give {arg('valid')}"
+    DataError.require(held, f"{examples[0].place} and on: there are too few examples to hold any out; {hint}")
     return [x for index, x in enumerate(examples) if index not in held], [examples[index] for index in sorted(held)]
 
 
@@ -222,7 +217,7 @@ def _fingerprint(examples: Sequence[Example]) -> str:
 def _conclude(counters: Counters, out: Path) -> None:
     say(f"Best held out, at step {counters.best_step:,}: {describe_results(counters.best)}. The model is in {out}")
     if counters.best.get("n_labels_predicted") == 1:
-        say(
-            "Warning: the model has collapsed, and gives every held-out example the same label. "
-            "Try another --lr, a larger --batch-size or more --epochs"
+        warn(
+            "the model has collapsed, and gives every held-out example the same label. "
+            f"Try another {arg('lr')}, a larger {arg('batch_size')} or more {arg('epochs')}"
         )
