@@ -221,6 +221,16 @@ def test_gpt2_gives_the_values_that_transformers_gives_inside_the_whole_texts(gp
     close(cloze[-1], -15.37, 0.01)
 
 
+def test_chinese_prefers_real_text_to_junk_and_a_whole_sentence_to_its_start():
+    lm = from_hub("chinese")
+    assert lm.pairs(CASES / "chinese-junk.csv")[-1].accuracy == 1
+    assert lm.score("他说：“NBA——‘好’……”").n_unknown == 0
+    assert lm.fill("他说：“你好。<mask>")[0].fills == ["”"] and lm.fill("他說：「你好。<mask>")[0].fills == ["」"]
+    assert lm.fill("中国的<mask>增长了百分之六。")[0].fills == ["GDP"]
+    assert lm.generate("他说：“你好。", 1) == "”"
+    assert lm.fill("他买了一部<mask>。", require="iPhone")[0].fills == ["iPhone"]
+
+
 def test_each_word_of_a_real_reading_study_has_its_surprisal_in_the_running_text(gpt2):
     path = public_data("reading/natural-stories-1.tsv")
     rows = list(gpt2.score_file(path))

@@ -21,6 +21,7 @@ from permlm.inference.sampling import Sampling
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import is_word_character
+from permlm.text.typed import TypedForms
 from permlm.text.unknown import report_unknown
 
 MAX_TOKENS = 1_000_000
@@ -29,6 +30,7 @@ _LONGEST_LOOP, _LOOP_TOKENS = 12, 6  # a loop is at least three rounds, and this
 _LOOPED = "Greedy generation fell into a loop (--temperature 0.8 or --repetition-penalty 1.5 helps) in"
 _DECODED_AGAIN = 8  # tokens, which are all that the spelling of the next one depends on
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+_STYLE_CHARS = 1000  # at the end of the prompt, which show its style of quotation marks
 _MOST_BYTES = 4  # of a character
 
 
@@ -154,6 +156,7 @@ class Generator:
             # Some tokenizers also break the whole characters that share a run of bytes with an unfinished one.
             shorter = (self.engine.tokenizer.continuation(ids[:-n]) for n in range(1, _MOST_BYTES))
             text = max((spelling.rstrip(_BROKEN) for spelling in (text, *shorter)), key=len)
+        text = text.translate(TypedForms(self.engine.tokenizer, prompt[-_STYLE_CHARS:]).marks)
         has_space = not prompt or prompt[-1].isspace()
         return text.lstrip(" ") if has_space and self.engine.tokenizer.spaces != "tokens" else text
 

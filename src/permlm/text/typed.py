@@ -14,20 +14,20 @@ class TypedForms:
     """Restores case and quotation marks in tokens that are filled into a text without spaces, such as Chinese."""
 
     def __init__(self, tokenizer: Tokenizer, text: str) -> None:
-        self._marks: dict[int, int] = {}
+        self.marks: dict[int, int] = {}  # for str.translate
         self._words: dict[str, str] | None = None
         if not regex.search(UNSPACED_CHARACTER, text):
             return
         for known, usual in _USUAL_MARKS.items():
             ids = tokenizer.encode(usual)
             if ids == tokenizer.encode(known) and tokenizer.special.unknown not in ids and not set(known) & set(text):
-                self._marks |= str.maketrans(known, usual)
+                self.marks |= str.maketrans(known, usual)
         if tokenizer.encode("A") == tokenizer.encode("a"):
             self._words = {word.lower(): word for word in _LATIN_WORD.findall(text)}
 
     def __call__(self, spelled: str, before: str) -> str:
         """`before` is the character before the new tokens. Letters that continue a word or a number stay lower case."""
-        spelled = spelled.translate(self._marks)
+        spelled = spelled.translate(self.marks)
         if self._words is None:
             return spelled
         return _LATIN_WORD.sub(lambda word: self._cased(word[0]), before + spelled, pos=len(before))[len(before) :]
