@@ -4,6 +4,8 @@ import csv
 import json
 import subprocess
 import tempfile
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,8 @@ import permlm
 from permlm.engine.modes import answering
 
 BERT, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM, MODERNBERT = "HuggingFaceTB/SmolLM2-135M", "answerdotai/ModernBERT-base"
+BATCHES = [4, 8, 16, 32, 64]
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8")
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 
@@ -100,15 +103,34 @@ def bert_encoding(setting, precision):
     return Work(ours, theirs, 8 * forward_flops(model.network.config, 128), peer=name, note=note)
 
 
+def sentences(setting, count):
+    if setting.sentences is None:
+        words, lengths = TEXT.split(), np.random.default_rng(0).gamma(4.4, 4.4, count).astype(int) + 1
+        return [" ".join(words[start : start + length]) for start, length in enumerate(lengths)]
+    rows = csv.DictReader(permlm.read_lines(setting.sentences), delimiter="\t", quoting=csv.QUOTE_NONE)
+    return [row["sentence"] for row in rows][:count]
+
+
+def mask_filling(setting, count=64):
+    """The middle word of each sentence, cut to 12 words, is hidden. The pipeline gets its fastest batch size."""
+    cut = [words[:12] for text in sentences(setting, 4 * count) if len(words := text.split()) >= 6][:count]
+    texts = [" ".join([*words[: len(words) // 2], "[MASK]", *words[len(words) // 2 + 1 :]]) for words in cut]
+    lm = permlm.load("english", device="cpu")
+    peer = transformers.pipeline("fill-mask", MODERNBERT, device="cpu", dtype=torch.float32)
+    peer(texts[:8], batch_size=8)
+    times = {size: min(timeit.repeat(partial(peer, texts, batch_size=size), number=1, repeat=2)) for size in BATCHES}
+    best = min(times, key=times.get)
+    found, theirs = lm.fill(texts), peer(texts, batch_size=best)
+    n_alike = sum(x[0].fills[0] == y[0]["token_str"].strip() for x, y in zip(found, theirs, strict=True))
+    note = f"the pipeline's best batch size is {best}; {n_alike} of {len(texts)} best fillings are the same"
+    flops = sum(forward_flops(lm.network.config, len(filling.ids)) for filling, *_ in found)
+    return Work(partial(lm.fill, texts), partial(peer, texts, batch_size=best), flops, peer="fill-mask", note=note)
+
+
 def sentence_embedding(setting, count=872):
     from sentence_transformers import SentenceTransformer
 
-    if setting.sentences is None:
-        words, lengths = TEXT.split(), np.random.default_rng(0).gamma(4.4, 4.4, count).astype(int) + 1
-        texts = [" ".join(words[start : start + length]) for start, length in enumerate(lengths)]
-    else:
-        rows = csv.DictReader(permlm.read_lines(setting.sentences), delimiter="\t", quoting=csv.QUOTE_NONE)
-        texts = [row["sentence"] for row in rows][:count]
+    texts = sentences(setting, count)
     lm, peer = permlm.load(MINILM, device="cpu"), SentenceTransformer(MINILM, device="cpu")
     flops = sum(forward_flops(lm.network.config, len(lm.tokenizer.encode(text)) + 2) for text in texts)
     note = f"largest difference: {np.abs(lm.embed(texts[:64]) - peer.encode(texts[:64])).max():.0e}"

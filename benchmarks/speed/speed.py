@@ -58,6 +58,7 @@ WORK = {
 }
 ON_CPU = {
     "generate-int8": partial(workloads.generation, n_tokens=32, precision="int8"),
+    "fill-mask": pretrained.mask_filling,
     "minilm": pretrained.sentence_embedding,
     **{f"bert-{x}": partial(pretrained.bert_encoding, precision=x) for x in ("fp32", "bf16", "int8")},
     **{f"smollm-{x}": partial(pretrained.decoder_generation, precision=x) for x in ("fp32", "bf16", "int8")},
