@@ -103,7 +103,7 @@ def test_a_sentence_transformers_folder_is_followed_unless_a_pooling_is_given(tm
     for folder in ("in", "ours", "theirs"):
         expected = torch.nn.functional.normalize(pool(states(truncation=True, max_length=6)), dim=0)
         close(permlm.load(tmp_path / folder).embed(TEXT), expected, 1e-4)
-        assert "max_seq_length of 6 tokens (--pooling reads all): 1 text" in capsys.readouterr().err
+        assert "max_seq_length of 6 tokens (`pooling` reads all): 1 text" in capsys.readouterr().err
     close(lm.embed(TEXT, "mean"), states().mean(0), 1e-4)
 
 

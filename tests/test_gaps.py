@@ -46,7 +46,7 @@ def test_a_decoder_fills_several_gaps_by_the_whole_text_and_only_so():
     found = lm.fill("a<mask:1-2>bb<mask>c", 36, rank="text")
     assert [tuple(x.fills) for x in found] == sorted(expected, key=expected.get, reverse=True)
     assert lm.fill("a<mask:?>c") == lm.fill("a<mask:?>c", rank="text")
-    with pytest.raises(permlm.UnsupportedError, match="give --rank text"):
+    with pytest.raises(permlm.UnsupportedError, match="give `rank='text'`"):
         lm.fill("a<mask>c")
 
 
@@ -157,5 +157,5 @@ def test_impossible_requests_are_refused_with_the_cause(text, options, message):
 def test_a_greedy_loop_is_named_with_the_flag_that_helps(capsys):
     lm = random_lm()
     lm.network.head.bias.data[lm.tokenizer.encode("a")] = 50
-    assert lm.generate("b", 8) == "a" * 8 and "--repetition-penalty" in capsys.readouterr().err
+    assert lm.generate("b", 8) == "a" * 8 and "`repetition_penalty=1.5`" in capsys.readouterr().err
     assert lm.generate("b", 3) == "aaa" and lm.generate("b", 8, seed=0) and not capsys.readouterr().err

@@ -103,6 +103,12 @@ def test_a_handler_gets_progress_in_place_of_the_terminals_bar(monkeypatch, capl
     [
         ("fill <mask> --top 0", lambda lm: lm.fill("<mask>", top=0), "--top must be", "`top` must be"),
         (
+            "fill <mask> --candidate a --samples 2",
+            lambda lm: lm.fill("<mask>", candidates=["a"], samples=2),
+            "--candidate does not go with --samples, --require",
+            "`candidates` does not go with `samples`, `require`",
+        ),
+        (
             "score table.csv --context-column x",
             lambda lm: list(lm.score_file("table.csv", context_column="x")),
             "--context-column x: table.csv has no such column",

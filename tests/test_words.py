@@ -51,7 +51,7 @@ def test_the_boundary_correction_moves_the_end_of_a_word_back_to_that_word(decod
     close(corrected.words[0].log_prob, plain.words[0].log_prob + middle - (1 - first.exp()).log(), 1e-4)
     close(corrected.words[1].log_prob, plain.words[1].log_prob + last - middle, 1e-4)
     close(corrected.log_prob, sum(word.log_prob for word in corrected.words), 1e-4)
-    with pytest.raises(permlm.UnsupportedError, match="--word-boundaries needs"):
+    with pytest.raises(permlm.UnsupportedError, match="`word_boundaries` needs"):
         random_lm().score("ab", word_boundaries=True)
 
 

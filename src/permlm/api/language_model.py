@@ -12,7 +12,6 @@ from torch import Tensor
 from permlm.api.arguments import PathLike, RowsInMemory, are_rows, listed, source, sources, taken, texts_given
 from permlm.api.files import Row
 from permlm.api.results import Results
-from permlm.console import say, summed_reports
 from permlm.data.pairs import read_pairs
 from permlm.data.texts import InputText, input_texts, texts_to_score
 from permlm.engine.engine import Engine
@@ -32,6 +31,7 @@ from permlm.inference.ranking import Filling, Ranking
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer
 from permlm.inference.score_rows import Totals, score_rows
+from permlm.messages import arg, note, say, summed_reports
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
 from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
@@ -203,7 +203,7 @@ class LanguageModel:
         join_by: str | Iterable[str] = (),
         **options: Any,
     ) -> Iterator[Row[Score]]:
-        """`score` for each line or row of a file of any size. The totals go to standard error at the end.
+        """`score` for each line or row of a file of any size. A message gives the totals at the end.
 
         Args:
             path: A file in any layout, "-" for standard input, or rows in memory.
@@ -227,7 +227,8 @@ class LanguageModel:
         rows = texts_to_score(source(path), reading, text, text_field, context_column, list(map(str, listed(join_by))))
         for row, score in score_rows(scorer, (row.after(context or None) for row in rows)):
             if not totals.n_texts and context in row.fields:
-                say(f"--context {context} is read as text; for the column of that name, give --context-column")
+                hint = f"for the column of that name, give {arg('context_column')}"
+                note(f"{arg('context', context)} is read as text; {hint}")
             totals.add(score)
             yield Row(row.text, row.fields, score, row.column)
         say(totals.describe(method))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from permlm.errors import SettingsError, TrainingError, UnsupportedError
+from permlm.messages import arg
 
 
 def best_device() -> str:
@@ -18,16 +19,14 @@ def find_device(name: str | None) -> torch.device:
         name = best_device()
     kind, _, index = str(name).partition(":")
     known = kind in ("cpu", "cuda", "mps") and (index.isdecimal() or not index)
-    SettingsError.require(known, f"unknown --device {name!r}: choose auto, cpu, cuda, cuda:N or mps")
+    SettingsError.require(known, f"unknown {arg('device')} {name!r}: choose auto, cpu, cuda, cuda:N or mps")
     if kind == "cuda":
         number, count = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-        UnsupportedError.require(
-            number < count, f"--device cuda:{number} is not available: PyTorch finds {count} CUDA device(s)"
-        )
+        asked = arg("device", f"cuda:{number}")
+        UnsupportedError.require(number < count, f"{asked} is not available: PyTorch finds {count} CUDA device(s)")
         return torch.device("cuda", number)
-    UnsupportedError.require(
-        kind == "cpu" or torch.backends.mps.is_available(), "--device mps is not available here; try --device cpu"
-    )
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UnsupportedError(f"{arg('device', 'mps')} is not available here; try {arg('device', 'cpu')}")
     return torch.device(kind)
 
 

@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from permlm.console import say
 from permlm.engine.allocator import FOR_INFERENCE, keep_freed_memory
 from permlm.engine.provenance import Base, Embedding, Pretraining
 from permlm.kernels import apply_kernels
@@ -14,6 +13,7 @@ from permlm.kernels.cpu import native
 from permlm.kernels.cuda import graphs
 from permlm.kernels.cuda.attention import checked_attention
 from permlm.kernels.overrides import override
+from permlm.messages import note
 from permlm.model.batch import Batch
 from permlm.model.heads import TaskHead
 from permlm.model.memory import Memory
@@ -70,7 +70,7 @@ class Model:
         apply_kernels(self.modules().to(device))
         self.dtype = _DTYPES.get(precision or "", torch.float32)
         if self.dtype == torch.int8 and not (device.type == "cpu" and native.is_built()):
-            say("int8 is faster only with permlm's compiled CPU kernels. Here it rounds as they do, in float32")
+            note("int8 is faster only with permlm's compiled CPU kernels. Here it rounds as they do, in float32")
         if device.type == "cpu":
             keep_freed_memory(FOR_INFERENCE)
         return self

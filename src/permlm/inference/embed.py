@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from permlm.console import Tally, excerpt
 from permlm.engine.batching import overlapping
 from permlm.engine.engine import Engine
 from permlm.engine.provenance import Embedding
 from permlm.engine.requests import StatesRequest, Stream
 from permlm.errors import UnsupportedError
+from permlm.messages import Tally, arg, excerpt
 from permlm.settings import check_choice
 from permlm.text.checks import check_text
 from permlm.text.tokenizer import Packed
@@ -48,7 +48,7 @@ class Embedder:
         self._n_added = len(self.tokenizer.templates.single) - 1  # such as [CLS] and [SEP]
         self._room = engine.abilities.window - self._n_added
         self._unknown = UnknownTokens(self.tokenizer)
-        limit = f"Cut to the model's max_seq_length of {self.settings.max_tokens} tokens (--pooling reads all):"
+        limit = f"Cut to the model's max_seq_length of {self.settings.max_tokens} tokens ({arg('pooling')} reads all):"
         self._cut = Tally(limit, "text")
 
     def texts(self, texts: Sequence[str]) -> np.ndarray:
@@ -56,7 +56,7 @@ class Embedder:
         UnsupportedError.require(
             not self.settings.unfollowed,
             f"permlm does not follow this sentence-transformers model's {', '.join(self.settings.unfollowed)}, so its "
-            "vectors would differ. --pooling gives those of its encoder alone",
+            f"vectors would differ. {arg('pooling')} gives those of its encoder alone",
         )
         rows, n_skipped = self._encoded(texts), self._n_unpooled()
         is_first = np.ones(len(texts), dtype=bool)

@@ -20,6 +20,7 @@ from permlm.inference.gap_groups import GapGroup, gap_groups, widest_window
 from permlm.inference.gaps import Gaps, Template
 from permlm.inference.ranking import Contest, Filling, Ranked, Ranking, cost_under, judge, likeliest_of_each_length
 from permlm.inference.search import Proposal, Search
+from permlm.messages import arg, either
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 
@@ -52,16 +53,16 @@ class Filler:
         check_number("seed", self.seed or 0, 0)
         check_number("temperature", 1 if self.temperature is None else self.temperature, 0.01, 100, whole=False)
         is_unused = self.samples is None and (self.seed, self.temperature) != (None, None)
-        SettingsError.require(not is_unused, "--seed and --temperature need --samples")
+        SettingsError.require(not is_unused, f"{arg('seed')} and {arg('temperature')} need {arg('samples')}")
+        require, ban, mark = arg("require"), arg("ban"), arg("gap_mark")
         for text in (*self.require, *self.ban):
-            SettingsError.require(check_text(text, "--require or --ban").strip(), "--require and --ban need some text")
-        is_mark = (
-            self.gap_mark is None or len(check_text(self.gap_mark, "--gap-mark").strip()) == len(self.gap_mark) == 1
-        )
-        SettingsError.require(is_mark, f"--gap-mark must be one character, not {self.gap_mark!r}")
+            if not check_text(text, f"{require} or {ban}").strip():
+                raise SettingsError(f"{require} and {ban} need some text")
+        is_mark = self.gap_mark is None or len(check_text(self.gap_mark, mark).strip()) == len(self.gap_mark) == 1
+        SettingsError.require(is_mark, f"{mark} must be one character, not {self.gap_mark!r}")
         SettingsError.require(
             self.candidates is None or not (self.samples or self.require or self.ban or self.gap_mark),
-            "--candidate does not go with --samples, --require, --ban or --gap-mark",
+            f"{either('--candidate', '`candidates`')} does not go with {arg('samples')}, {require}, {ban} or {mark}",
         )
         SettingsError.require(self.candidates is None or self.candidates, "the list of candidates is empty")
         self.engine.require_head()
@@ -109,7 +110,8 @@ class _Problem(ABC):
         is_blind = not self.abilities.fills_gaps and any(self.gaps.contexts[1:])
         UnsupportedError.require(
             not is_blind or rank == "text" or (rank is None and kinds != {"tokens"}),
-            "this model reads left to right only. End the text at the gap; or give --rank text, to weigh all the text",
+            "this model reads left to right only. End the text at the gap; "
+            f"or give {arg('rank', 'text')}, to weigh all the text",
         )
         if rank or is_blind:
             return rank or "text"
@@ -164,7 +166,7 @@ class _Searched(_Problem):
     def __init__(self, options: Filler, text: str) -> None:
         super().__init__(options, text)
         SettingsError.require(
-            len(self.groups) == 1 or not options.require, "--require needs gaps that lie in one window"
+            len(self.groups) == 1 or not options.require, f"{arg('require')} needs gaps that lie in one window"
         )
         self.searches = [search for group in self.groups for search in self._searches(group)]
 
@@ -185,7 +187,7 @@ class _Searched(_Problem):
         SettingsError.require(
             size <= MAX_SEARCH,
             f"this search (combinations of lengths × beam × gap tokens = {size:,}) is past the limit of "
-            f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller --beam, --top or --samples",
+            f"{MAX_SEARCH:,}; use fewer or shorter gaps, or a smaller {arg('beam')}, {arg('top')} or {arg('samples')}",
         )
         return lengths
 
@@ -201,7 +203,7 @@ class _Searched(_Problem):
             proposals = self._shortlist(group)
             spelled = {x.parts: list(map(self.gaps.spelled, group.gaps, x.parts)) for x in proposals}
             proposals = [x for x in proposals if self.constraints.accepts(spelled[x.parts])]
-            limits = " and --require and --ban" if self.options.require or self.options.ban else ""
+            limits = f" and {arg('require')} and {arg('ban')}" if self.options.require or self.options.ban else ""
             DataError.require(
                 proposals, f"no token of this model's vocabulary fits the gap and the spaces around it{limits}"
             )

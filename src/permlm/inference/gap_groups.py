@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from permlm.console import say
 from permlm.engine.abilities import Abilities
 from permlm.engine.requests import ScoringRequest
 from permlm.errors import DataError
+from permlm.messages import note
 
 _WIDEST_WINDOW = 1024  # to which a relative model's window stretches, to hold gaps that lie far apart
 
@@ -71,4 +71,4 @@ def gap_groups(abilities: Abilities, contexts: list[list[int]], longest: Sequenc
         own = [left[len(left) - n_left :], *between, right[:n_right]]
         yield GapGroup(group, own, start, ending, abilities)
     if cut:
-        say("The text is longer than the model's window, so each gap is filled from the text near it")
+        note("The text is longer than the model's window, so each gap is filled from the text near it")

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 import regex
 
-from permlm.console import excerpt
 from permlm.errors import DataError
+from permlm.messages import excerpt
 from permlm.text.checks import check_text
 from permlm.text.scripts import SENTENCE_END, WORD_CHARACTER, is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from permlm.console import excerpt, report, say
 from permlm.engine.batching import in_blocks
 from permlm.engine.engine import Engine
 from permlm.engine.requests import Choice, DecodeRequest, DecodeState, StatesRequest, Stream
 from permlm.errors import UnsupportedError
 from permlm.formats.generation_config import GenerationConfig
 from permlm.inference.sampling import Sampling
+from permlm.messages import arg, excerpt, note, report
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import is_word_character
@@ -27,7 +27,6 @@ from permlm.text.unknown import report_unknown
 MAX_TOKENS = 1_000_000
 _PROMPTS_AT_ONCE = 256
 _LONGEST_LOOP, _LOOP_TOKENS = 12, 6  # a loop is at least three rounds, and this many tokens
-_LOOPED = "Greedy generation fell into a loop (--temperature 0.8 or --repetition-penalty 1.5 helps) in"
 _DECODED_AGAIN = 8  # tokens, which are all that the spelling of the next one depends on
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
 _STYLE_CHARS = 1000  # at the end of the prompt, which show its style of quotation marks
@@ -90,7 +89,8 @@ class Generator:
         self.engine.require_head()
         UnsupportedError.require(
             self.engine.abilities.fills_gaps or not (self.suffix or self.reencode_every),
-            f"a {self.engine.abilities.objective} model reads left to right only: no --suffix or --reencode-every",
+            f"a {self.engine.abilities.objective} model reads left to right only: "
+            f"no {arg('suffix')} or {arg('reencode_every')}",
         )
 
     def __call__(self, prompts: Sequence[str]) -> list[str]:
@@ -102,7 +102,7 @@ class Generator:
             loops += filter(None, map(self._loop, rows))
             texts += [self._spelled(prompt, row.written) for prompt, row in zip(block, rows, strict=True)]
         report_unknown(self.engine.tokenizer, [*prompts, self.ending])
-        report(_LOOPED, "text", loops)
+        _report_loops(loops)
         return texts
 
     def stream(self, prompt: str) -> Iterator[str]:
@@ -120,7 +120,7 @@ class Generator:
                     first, shown = self._recent(prompt, row.written) or (first, shown)
         if rest := self._spelled(prompt, row.written[first:])[len(shown) :]:
             yield rest
-        report(_LOOPED, "text", [loop] if (loop := self._loop(row)) else [])
+        _report_loops([loop] if (loop := self._loop(row)) else [])
 
     def _recent(self, prompt: str, ids: list[int]) -> tuple[int, str] | None:
         """Where the last few tokens start, at a whole character, and their text."""
@@ -216,7 +216,7 @@ class Generator:
             return []
         ids = self.engine.tokenizer.tokenize(self.ending, continues=True).ids
         if len(ids) > (room := self.engine.abilities.window // 4):
-            say(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
+            note(f"The suffix is long for the model's window, so only its first {room} tokens guide the text")
         return ids[:room] + self.engine.abilities.closing
 
     def _request(self, row: _Row, stretch: _Stretch) -> DecodeRequest:
@@ -241,5 +241,10 @@ class Generator:
             requests = [StatesRequest(row.tokens[part], ranks=ranks[part], stream=row.stream) for part in parts]
             deque(self.engine.states(requests), 0)
         elif not row.written:
-            say(f"The prompt is longer than the model's window, so only its last {room} tokens guide the text")
+            note(f"The prompt is longer than the model's window, so only its last {room} tokens guide the text")
         del row.tokens[kept : kept + excess], row.ranks[kept : kept + excess]
+
+
+def _report_loops(loops: list[str]) -> None:
+    hint = f"{arg('temperature', 0.8)} or {arg('repetition_penalty', 1.5)} helps"
+    report(f"Greedy generation fell into a loop ({hint}) in", "text", loops)

@@ -8,12 +8,13 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from permlm.console import input_columns, report, say
 from permlm.data.cells import folded
 from permlm.data.pairs import Pair
 from permlm.data.sheet import write_sheet
 from permlm.errors import DataError
 from permlm.inference.score import Scorer, TextInParts
+from permlm.merging import input_columns
+from permlm.messages import report, say
 
 _Z = 1.959964  # for 95%
 

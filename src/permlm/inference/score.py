@@ -13,6 +13,7 @@ from permlm.engine.engine import Engine
 from permlm.engine.requests import Measure, ScoringRequest, Stream
 from permlm.errors import UnsupportedError
 from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, with_boundaries, word_scores
+from permlm.messages import arg
 from permlm.notebook import Shown
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
@@ -90,11 +91,11 @@ class Scorer:
             f"a {self.engine.abilities.objective} model scores only forward, not {self.method}",
         )
         needs = {
-            "--method forward": self.method == "forward",
+            arg("method", "forward"): self.method == "forward",
             "a tokenizer that puts a space before a word": self.engine.tokenizer.spaces == "pieces",
         }
         for need, is_met in needs.items():
-            UnsupportedError.require(is_met or not self.word_boundaries, f"--word-boundaries needs {need}")
+            UnsupportedError.require(is_met or not self.word_boundaries, f"{arg('word_boundaries')} needs {need}")
 
     @cached_property
     def _measure(self) -> Measure:

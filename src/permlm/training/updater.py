@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import copy_context
 from typing import NamedTuple
 
 import numpy as np
@@ -95,8 +96,9 @@ class Updater:
     def _take_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:
         if self.prefetcher is None:
             return self._make_batches(step)
-        ready = self._ahead.pop(step, None) or self.prefetcher.submit(self._make_batches, step)
-        self._ahead = {step + 1: self.prefetcher.submit(self._make_batches, step + 1)}
+        # The context tells that thread's errors whether they are for the command line.
+        ready = self._ahead.pop(step, None) or self.prefetcher.submit(copy_context().run, self._make_batches, step)
+        self._ahead = {step + 1: self.prefetcher.submit(copy_context().run, self._make_batches, step + 1)}
         return ready.result()
 
     def _make_batches(self, step: int) -> list[tuple[range, TrainingBatch]]:

@@ -15,12 +15,12 @@ import numpy as np
 import regex
 from torch import Tensor
 
-from permlm.console import with_parts
 from permlm.engine.batching import in_blocks
 from permlm.engine.engine import Engine
 from permlm.engine.requests import Choice, DecodeRequest, DecodeState, ScoringRequest, whole_distribution
 from permlm.inference.correction.confusions import COSTS, is_han
 from permlm.inference.correction.passages import Passage, Unit, passages
+from permlm.merging import with_parts
 from permlm.notebook import Shown
 from permlm.settings import check_number
 from permlm.text.checks import check_text
