@@ -1,5 +1,6 @@
 """A program can route what permlm says, and each message names an argument as its reader would type it."""
 
+import ast
 import logging
 import re
 import subprocess
@@ -8,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import QUICK
+from helpers import QUICK, all_flags
 
 import permlm
 from permlm.progress import Meter
@@ -156,3 +157,25 @@ def test_a_command_in_one_thread_does_not_change_anothers_errors(lm, run, cli, m
 
     monkeypatch.setattr(permlm, "load", load_beside_a_thread)
     assert "--top must be" in cli("fill", run, "<mask>", "--top", 0)[2] and errors[0].match("`top` must be")
+
+
+def spelled_for_one_reader(node, in_function=False):
+    """Flags that are written out, names that no flag has, and calls that run before it is known who reads."""
+    called = getattr(getattr(node, "func", None), "id", None)
+    if called in ("arg", "either"):
+        name = getattr(node.args[0], "value", None) if called == "arg" else None
+        if not in_function or (isinstance(name, str) and f"--{name.replace('_', '-')}" not in all_flags()):
+            yield node.lineno
+    elif isinstance(node, ast.Constant):
+        if re.search(r"(?<![\w-])--[a-z]", str(node.value)):
+            yield node.lineno
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):  # a docstring may name a flag
+        for child in ast.iter_child_nodes(node):
+            yield from spelled_for_one_reader(child, in_function or isinstance(node, ast.FunctionDef))
+
+
+def test_no_message_below_the_command_line_shows_a_flag_to_python():
+    package = Path(permlm.__file__).parent
+    paths = set(package.rglob("*.py")) - set(package.glob("cli/*.py")) - {package / "messages.py"}
+    found = [f"{path}:{line}" for path in paths for line in spelled_for_one_reader(ast.parse(path.read_bytes()))]
+    assert paths and not found

@@ -1,6 +1,7 @@
 """The training loop when things change or go wrong."""
 
 import errno
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -164,6 +165,14 @@ def test_half_precision_follows_the_float32_curve_and_resumes(tmp_path, corpus, 
     close(*([row["loss"] for row in rows_of(tmp_path / name)] for name in ("full", "half")), 0.15)
     lm = permlm.pretrain(corpus, tmp_path / "half", **options | {"steps": 7}, device=device, precision=precision)
     assert lm.fill("the <mask:2>") and lm.generate("the", 3) and lm.score("the cat " * 99).log_prob < 0
+
+
+def test_a_run_that_stored_its_precision_as_bfloat16_resumes_in_it(copy, tmp_path, corpus):
+    longer, path = OPTIONS | {"steps": 7}, copy / "run.json"
+    wanted = permlm.pretrain(corpus, shutil.copytree(copy, tmp_path / "named"), **longer, precision="bf16")
+    in_float32 = permlm.pretrain(corpus, shutil.copytree(copy, tmp_path / "plain"), **longer)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"precision": "bfloat16"}))
+    assert same_weights(permlm.pretrain(corpus, copy, **longer), wanted) and not same_weights(wanted, in_float32)
 
 
 def test_compiled_layers_give_the_same_curve_and_tensorboard_gets_it(tmp_path, corpus, monkeypatch):

@@ -129,7 +129,7 @@ class Options:
 class LoadOptions(Options):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
-    precision: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "int8"] | None = None
+    precision: Literal["fp32", "bf16", "fp16", "int8"] | None = None
     """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and trains only with --lora.
 
     Default: fp32; for a new run on a GPU that has it, bf16.

@@ -196,7 +196,6 @@ class LanguageModel:
         method: Method = "forward",
         *,
         context: str = "",
-        text_field: str | None = None,
         encoding: str | None = None,
         text: str | None = None,
         context_column: str | None = None,
@@ -209,7 +208,6 @@ class LanguageModel:
             path: A file in any layout, "-" for standard input, or rows in memory.
             method: As for `score`.
             context: Text that comes before the rows that have no context of their own.
-            text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
             context_column: The column that holds each row's own context, or "none". By default "context".
@@ -224,7 +222,7 @@ class LanguageModel:
         how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries")
         scorer, totals = Scorer(self._engine, method, **how), Totals()
         reading = ReadOptions.of(options | {"encoding": encoding})
-        rows = texts_to_score(source(path), reading, text, text_field, context_column, list(map(str, listed(join_by))))
+        rows = texts_to_score(source(path), reading, text, context_column, list(map(str, listed(join_by))))
         for row, score in score_rows(scorer, (row.after(context or None) for row in rows)):
             if not totals.n_texts and context in row.fields:
                 hint = f"for the column of that name, give {arg('context_column')}"
@@ -439,7 +437,6 @@ class LanguageModel:
         pooling: Pooling | None = None,
         *,
         per_token: bool = False,
-        text_field: str | None = None,
         encoding: str | None = None,
         text: str | None = None,
         **options: Any,
@@ -451,7 +448,6 @@ class LanguageModel:
             out: A new .npy file.
             pooling: As for `embed`.
             per_token: One vector a token. A file ending in .offsets.npy then has each one's row, start and end.
-            text_field: Read the file as JSON Lines, with the text in this field.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
             **options: `layout`, `header` and `quotes`, as the flags.
@@ -460,7 +456,7 @@ class LanguageModel:
             >>> lm.embed_file("sentences.txt", "vectors.npy")
             2
         """
-        rows = input_texts(source(path), ReadOptions.of(options | {"encoding": encoding}), text, text_field)
+        rows = input_texts(source(path), ReadOptions.of(options | {"encoding": encoding}), text)
         embedder = Embedder(self._engine, pooling)
         n_vectors = write_embeddings(embedder, (row.text for row in rows), Path(out), per_token)
         embedder.report()

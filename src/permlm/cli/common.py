@@ -28,7 +28,6 @@ Input = Annotated[str, Parameter(allow_leading_hyphen=True, help="A file, or - f
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object a line.")]
 Encoding = Annotated[str | None, Parameter(help="Of the input. Default: UTF-8, or the best guess.")]
 TextColumn = Annotated[str | None, Parameter(help="The column of text, by name or by number from 1.")]
-TextField = Annotated[str | None, Parameter(help="Read the input as JSON Lines, with the text in this field.")]
 
 
 def given(options: Options | None) -> dict[str, Any]:

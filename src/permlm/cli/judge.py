@@ -16,7 +16,6 @@ from permlm.cli.common import (
     Json,
     Model,
     TextColumn,
-    TextField,
     beside,
     given,
     one_line,
@@ -56,7 +55,6 @@ def score(
     out: Path | None = None,
     per_text: Switch = False,
     text: TextColumn = None,
-    text_field: TextField = None,
     json: Json = False,
     reading: Flags[ReadOptions] = None,
     options: Flags[LoadOptions] = None,
@@ -85,7 +83,7 @@ def score(
     how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token, "end": end}
     how |= {"context_column": context_column, "join_by": join_by or ()}
     how |= {"per_word": per_word or is_shaded or bool(out), "word_boundaries": word_boundaries} | given(reading)
-    rows = open_model(model, options).score_file(input, method, text=text, text_field=text_field, **how)
+    rows = open_model(model, options).score_file(input, method, text=text, **how)
     if out:
         _write_scores(rows, out, per_word, per_text)
         return

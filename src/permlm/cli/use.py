@@ -18,7 +18,6 @@ from permlm.cli.common import (
     Model,
     Text,
     TextColumn,
-    TextField,
     beside,
     given,
     open_model,
@@ -220,7 +219,6 @@ def embed(
     pooling: Literal["mean", "cls"] | None = None,
     per_token: Annotated[bool, Parameter(negative=())] = False,
     text: TextColumn = None,
-    text_field: TextField = None,
     reading: Flags[ReadOptions] = None,
     options: Flags[LoadOptions] = None,
 ) -> None:
@@ -235,9 +233,7 @@ def embed(
         per_token: One vector a token. FILE.offsets.npy then has each one's row (from 0), start and end.
     """
     lm = open_model(model, options)
-    n_vectors = lm.embed_file(
-        input, out, pooling, per_token=per_token, text=text, text_field=text_field, **given(reading)
-    )
+    n_vectors = lm.embed_file(input, out, pooling, per_token=per_token, text=text, **given(reading))
     say(f"Wrote {n_vectors:,} vector(s) to {out}")
 
 

@@ -26,37 +26,32 @@ class InputText(NamedTuple):
         return self._replace(context=context) if self.context is None else self
 
 
-def input_texts(
-    source: Source, options: ReadOptions, text: str | None, field: str | None = None
-) -> Iterator[InputText]:
-    """For correct and embed. `text` is --text, and `field` is --text-field, which expects JSON Lines."""
-    name, setting = text or field, "text_field" if field else "text"
-    expected = "table" if text else "json" if field else "lines"
+def input_texts(source: Source, options: ReadOptions, name: str | None) -> Iterator[InputText]:
+    """For correct and embed. `name` is the column of text, if the user gave it."""
+    expected = "table" if name else "lines"
     records = read_records(source, ReadHints(options, expected, [name] if name else [], empty_lines=True))
-    yield from texts_in(records, text_column(records, name, setting), setting)
+    yield from texts_in(records, text_column(records, name, "text"), "text")
 
 
 def texts_to_score(
     source: Source,
     options: ReadOptions,
-    text: str | None = None,
-    field: str | None = None,
+    name: str | None = None,
     context: str | None = None,
     join_by: Sequence[str] = (),
 ) -> Iterator[InputText]:
-    """As `input_texts`, with each row's context and its place in a longer text. `context` is --context-column."""
-    name, setting = text or field, "text_field" if field else "text"
+    """As `input_texts`, with each row's context and its place in a longer text. `context` names a column too."""
     named = [each for each in (name, context, *join_by) if each and each not in ("all", "none")]
-    expected = "table" if text or (named and not field) else "json" if field else "lines"
+    expected = "table" if name or named else "lines"
     records = read_records(source, ReadHints(options, expected, named, empty_lines=True, keeps_rows=True))
     may_join = bool(records.columns) and bool(join_by or (records.has_columns and not options.layout))
     # Rows of words come first, since a column named "sentence" may only number or repeat their sentences.
     if may_join and not name and (name := word_column(records)):
-        records.note(f"text in column {name!r} ({arg(setting)} names another)")
-    column = text_column(records, name, setting, context or "context")
+        records.note(f"text in column {name!r} ({arg('text')} names another)")
+    column = text_column(records, name, "text", context or "context")
     before = context_column(records, context, [column]) if records.columns else None
     parts = find_parts(records, column, join_by, before) if may_join else None
-    for row, part in zip(texts_in(records, column, setting, before), parts or repeat(None), strict=False):
+    for row, part in zip(texts_in(records, column, "text", before), parts or repeat(None), strict=False):
         yield row._replace(part=part)
 
 

@@ -23,8 +23,8 @@ from permlm.text.tokenizer import Tokenizer
 
 Movable = TypeVar("Movable", bound=Any)
 
-_DTYPES = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16, "float16": torch.float16}
-_DTYPES |= {"int8": torch.int8}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+_DTYPES |= {"bfloat16": torch.bfloat16, "float16": torch.float16}  # as pickles and some stored runs name them
 
 
 @dataclass
