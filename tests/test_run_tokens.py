@@ -173,10 +173,8 @@ def test_two_processes_share_temporary_tokens(tmp_path):
 def test_a_process_that_cannot_see_the_first_ones_tokens_makes_the_same_ones(monkeypatch):
     expected = pretrain(1)
     shutil.rmtree("run")
-    same_as = run_tokens.RunTokens.same_as
-    monkeypatch.setattr(
-        run_tokens.RunTokens, "same_as", lambda self, folder, *more: same_as(self, "unseen" / Path(folder.name), *more)
-    )
+    shutil.rmtree("run.tokens")
+    monkeypatch.setattr(run_tokens, "is_store", lambda _: False)
     assert same_weights(pretrain(1), expected)
 
 

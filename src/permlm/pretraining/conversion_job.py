@@ -51,7 +51,7 @@ class ConversionJob(PretrainingJob):
     def __init__(
         self, model: Model, sampler: Sampler, held_out: HeldOut, unigram: np.ndarray, mix: Mix, teachers: list[Teacher]
     ) -> None:
-        """Of two teachers of one kind, the first serves."""
+        """--teacher comes first in `teachers`, so it takes the place of a base that is a decoder too."""
         super().__init__(model, sampler, held_out, unigram)
         self.mix, self.has_fixed_shapes = mix, False
         SettingsError.require(
@@ -93,7 +93,7 @@ class ConversionJob(PretrainingJob):
         return MixedBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
 
     def _text(self, rng: np.random.Generator, number: int) -> np.ndarray:
-        """A row's worth of tokens or more. Steps of the golden ratio cover the corpus evenly.
+        """At least --seq-len tokens. Consecutive numbers give places that spread evenly over the corpus.
 
         Most texts start with a line or a sentence, as users' texts do.
         """

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from permlm.data.corpus import Corpus
 from permlm.data.reader import Source
@@ -27,19 +26,9 @@ def open_source(sources: Sequence[Source], options: CorpusOptions, without: obje
     return TokenStore.open(Path(stores[0]))
 
 
-class Origin(NamedTuple):
-    """What a store is made from: fingerprints of the text, and of the tokenizer or of the settings to learn one."""
-
-    text: str
-    vocabulary: str
-
-    def __str__(self) -> str:
-        return f"{self.text}/{self.vocabulary}"
-
-
-def origin_of(corpus: Corpus, options: PrepareOptions, tokenizer: Tokenizer | None) -> Origin:
-    vocabulary = tokenizer.fingerprint() if tokenizer else f"{options.vocab_size},{bool(options.characters)}"
-    return Origin(corpus.fingerprint(), vocabulary)
+def vocabulary_of(options: PrepareOptions, tokenizer: Tokenizer | None) -> str:
+    """A fingerprint of the tokenizer, or else the settings with which one is learned."""
+    return tokenizer.fingerprint() if tokenizer else f"{options.vocab_size},{bool(options.characters)}"
 
 
 def write_store(
@@ -75,7 +64,7 @@ def prepare(sources: Sequence[Source], out: Path, options: PrepareOptions) -> To
         require_unused(out)
     with claimed(out):
         tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
-        source = str(origin_of(corpus, options, tokenizer))
+        source = f"{corpus.fingerprint()}/{vocabulary_of(options, tokenizer)}"
         if not is_store(out):
             require_unused(out)
             return write_store(corpus, out, source, options, tokenizer, DEFAULT_VOCAB_SIZE)

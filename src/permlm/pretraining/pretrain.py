@@ -17,13 +17,13 @@ from permlm.messages import arg, note, say, warn
 from permlm.model.objectives import objective_named
 from permlm.pretraining.config import PretrainConfig
 from permlm.pretraining.conversion_job import ConversionJob
-from permlm.pretraining.data import Data, DataMaker
 from permlm.pretraining.heldout import HeldOut
 from permlm.pretraining.prepare import open_source
 from permlm.pretraining.pretraining_job import PretrainingJob, Probe
 from permlm.pretraining.run_tokens import RunTokens
 from permlm.pretraining.sampler import Sampler
 from permlm.pretraining.start import continued_model, converted, frozen_copy, new_model, warm_start
+from permlm.pretraining.stream import Data
 from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
 from permlm.settings import PretrainOptions
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
@@ -55,7 +55,7 @@ def pretrain(
         held_out = options.valid if given.valid is None else [given.valid]
         valid = open_source(held_out, options) if held_out else None
         corpus = open_source(sources, options, without=valid)
-        with open_run(out, "pretrain", world) as run, RunTokens(run, options) as tokens:
+        with open_run(out, "pretrain", world) as run:
             start = open_start(given.model or options.init, options, run) if options.init else None
             earlier = continued_model(start.model, options) if start else None
             # A run that an earlier release started without a conversion goes on without one.
@@ -66,9 +66,13 @@ def pretrain(
             order = config.recipe.order
             run.bind(config.fixed | {"order function": order and order.fingerprint(config.recipe.seq_len)})
 
-            tokenizer = earlier.tokenizer if earlier else options.tokenizer and load_tokenizer(options.tokenizer)
-            maker = DataMaker(run, tokens, options, 32_000 if config.network.width > 256 else DEFAULT_VOCAB_SIZE)
-            data = maker.make(corpus, valid, run.kept_tokenizer(tokenizer) if tokenizer else None, config.recipe)
+            tokenizer = (
+                earlier.tokenizer if earlier else load_tokenizer(options.tokenizer) if options.tokenizer else None
+            )
+            tokens = RunTokens(run, options, vocab_size=32_000 if config.network.width > 256 else DEFAULT_VOCAB_SIZE)
+            store, valid_store = tokens.stores(corpus, valid, tokenizer)
+            config.recipe.require_text(len(store.tokens))
+            data = Data.of(store, valid_store)
             config = config.fitted(data.tokenizer, len(data.training), run)
 
             model = _model(config, start, earlier, data, run)

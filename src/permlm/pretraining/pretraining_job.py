@@ -17,6 +17,8 @@ Probe = Callable[[Model], dict[str, float]]  # more results to log with each hel
 
 
 class PretrainingJob(Job):
+    evaluates_at_start = True
+
     def __init__(self, model: Model, sampler: Sampler, held_out: HeldOut, unigram: np.ndarray | None = None) -> None:
         super().__init__(model)
         self.sampler, self.held_out, self.unigram = sampler, held_out, unigram
@@ -51,6 +53,3 @@ class PretrainingJob(Job):
 
     def evaluate(self, world: World) -> dict[str, float]:
         return self.held_out.measure(world, self.unigram) | (self.probe(self.model) if self.probe else {})
-
-    def baseline(self, world: World) -> dict[str, float]:
-        return self.evaluate(world)

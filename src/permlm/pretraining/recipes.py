@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from permlm.engine.provenance import Pretraining
-from permlm.errors import SettingsError
+from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
 from permlm.messages import arg
 from permlm.model.config import SIZES, NetworkConfig
@@ -49,6 +49,12 @@ class Recipe:
             not self.order or self.objective.uses_query_stream,
             f"{arg('order')} is for {arg('objective', 'plm')}; {self.objective.name} has no order to choose",
         )
+
+    def require_text(self, n_tokens: int) -> None:
+        needed = 2 * (self.seq_len + self.mem_len) + 64
+        if n_tokens < needed:
+            window = arg("seq_len", self.seq_len)
+            raise DataError(f"too little text: {n_tokens:,} tokens, where {window} needs {needed:,} or more")
 
     @property
     def n_targets(self) -> int:
@@ -120,11 +126,11 @@ def new_network(options: PretrainOptions, vocab_size: int, mask_id: int) -> Netw
 
 
 def _shape(options: PretrainOptions) -> dict[str, Any]:
-    """That of --size, with the parts that were given. The others follow the width."""
+    """The shape of --size, overridden by --layers, --width and so on. What is not given follows the width."""
     fitting = next((name for name, shape in SIZES.items() if shape["width"] >= (options.width or 0)), "large")
     shape = SIZES[options.size or fitting]
     width = options.width or shape["width"]
-    # The sinusoids and their start come in pairs of features.
+    # A head needs an even width, since each sine has its cosine.
     counts = [count for count in range(1, width) if width % (2 * count) == 0]
     SettingsError.require(counts, f"{arg('width')} must be even, not {width}")
     n_heads = options.heads or min(counts, key=lambda count: abs(width / count - (64 if width >= 256 else 32)))

@@ -20,7 +20,7 @@ from permlm.model.config import SIZES, NetworkConfig
 from permlm.model.network import Network, VocabularyHead, initialise
 from permlm.model.objectives import Objective, objective_named
 from permlm.pretraining.cooccurrence import token_vectors
-from permlm.pretraining.data import Data
+from permlm.pretraining.stream import Data
 from permlm.settings import MAX_SEQ_LEN, PretrainOptions
 from permlm.text.no_tokenizer import NoTokenizer
 from permlm.text.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ def warm_start(network: Network, data: Data, objective: Objective, is_small_corp
     assert network.head is not None and network.head.bias is not None
     network.head.bias.copy_(torch.from_numpy(data.unigram(config.vocab_size)))
     embeddings.tokens.weight += vector_length * token_vectors(data.training, config.vocab_size, config.width)
-    if embeddings.positions is not None:  # near positions start alike, and as loud as the tokens
+    if embeddings.positions is not None:  # nearby positions get similar vectors, as long as those of the tokens
         waves_TD = sinusoids(config.max_positions, config.width, network.device)[: config.max_positions]
         embeddings.positions.weight.copy_(vector_length * F.normalize(waves_TD))
     if objective.shift and not config.head_transform:
@@ -93,7 +93,7 @@ def continued_model(model: Model, options: PretrainOptions) -> Model:
 
 
 def converted(model: Model, options: PretrainOptions) -> Model:
-    """The model as it starts best under the run's objective. Only a masked model or a decoder needs any change."""
+    """Give a masked model or a decoder what it needs to start as a permutation model. Others are left as they are."""
     config, weights, was = model.network.config, model.weights(), model.objective
     is_ours = model.pretraining.text_end is not None
     objective = objective_named(options.objective or (was.name if is_ours else "plm"))
@@ -104,10 +104,10 @@ def converted(model: Model, options: PretrainOptions) -> Model:
     if was.uses_query_stream or not objective.uses_query_stream:
         return model
     if not config.causal:
-        # The second part of a window with a reused first part has no context of rank 0 for placeholders to join.
+        # Only gaps before context of rank 0 get placeholders, and after --reuse-len a window has no such context.
         placeholders = config.query_start == "mask" and was.sees_right and not options.reuse_len
         return rebuilt(model, replace(config, placeholders=placeholders), weights)
-    # Rotary decoders all but ignore the keys on their right at first. GPT-2 is thrown by them.
+    # A decoder has never seen keys on its right. Rotary ones all but ignore them; GPT-2 needs a gate against them.
     config = replace(config, query_start="left", right_gate=config.positions == "absolute")
     start = {"network.embeddings.query_start": weights["network.embeddings.tokens.weight"].mean(0)}
     for layer in range(config.n_layers):
@@ -116,7 +116,7 @@ def converted(model: Model, options: PretrainOptions) -> Model:
 
 
 def frozen_copy(model: Model, pretraining: Pretraining) -> Model:
-    """The model as it is now, under its base's objective. It shares the weights that are not trained."""
+    """A teacher: the model as it is now, under its base's objective. Frozen weights are shared, not copied."""
     weights = model.weights() | {name: weight.clone() for name, weight in model.trained_weights().items()}
     copy = replace(rebuilt(model, model.network.config, weights), pretraining=pretraining)
     copy.network.requires_grad_(False)

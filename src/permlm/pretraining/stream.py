@@ -1,11 +1,14 @@
-"""Parts of a token store, read as one ring of tokens; and the choice of the documents that are held out."""
+"""A token store, split into a training and a held-out stream. A stream is a ring: after its end comes its start."""
 
 import hashlib
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from permlm.messages import note
 from permlm.text.store import TokenStore
+from permlm.text.tokenizer import Tokenizer
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_TOKENS = (32, 100_000)  # at least, at most
@@ -53,3 +56,32 @@ def hold_out(store: TokenStore) -> tuple[Stream, Stream]:
         held = [(total - wanted, total)]
     edges = [0, *(edge for span in sorted(held) for edge in span), total]
     return Stream(store.tokens, list(zip(edges[::2], edges[1::2], strict=True))), Stream(store.tokens, sorted(held))
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's text."""
+
+    tokenizer: Tokenizer
+    training: Stream
+    held_out: Stream
+    counts: np.ndarray  # of each token in the training stream
+
+    @classmethod
+    def of(cls, store: TokenStore, valid: TokenStore | None) -> Self:
+        if valid is not None:
+            return cls(store.tokenizer, Stream(store.tokens), Stream(valid.tokens), store.counts)
+        training, held_out = hold_out(store)
+        held_counts = np.bincount(held_out.read(0, len(held_out)), minlength=len(store.counts))
+        return cls(store.tokenizer, training, held_out, store.counts - held_counts)
+
+    def unigram(self, vocab_size: int) -> np.ndarray:
+        """Log-probabilities, with one added to every count."""
+        smoothed = np.pad(self.counts, (0, vocab_size - len(self.counts))) + 1.0
+        return np.log(smoothed / smoothed.sum())
+
+    @property
+    def text_end(self) -> int:
+        """The commoner of the two marks: <eod> where every line is a document, else <eop>."""
+        special = self.tokenizer.special
+        return max(special.line_end, special.document_end, key=lambda token: self.counts[token])

@@ -25,7 +25,7 @@ def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, r
 
 
 def adapt(model: Model, start: Unmerged | None, rank: int) -> None:
-    """Freeze the weights that are still the base's own, and add adapters. Whatever is new stays trainable."""
+    """Freeze the base's weights and add adapters. Weights that the base lacks, such as a new head, stay trainable."""
     frozen = model.weights() if start is None else start.frozen
     for name, weight in model.network.named_parameters(prefix="network"):
         weight.requires_grad_(name not in frozen or not weight.is_set_to(frozen[name]))

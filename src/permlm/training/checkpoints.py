@@ -61,12 +61,12 @@ def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor], 
 
 
 def encrypt_memory(newest: Path, key: bytes) -> None:
-    """Write a checkpoint of version 1 again, and remove the others. At every moment one can be resumed from."""
+    """Rewrite a version 1 checkpoint with its memory encrypted, and remove the others. A kill leaves one whole."""
     counters, tensors = read_checkpoint(newest, key)
     if MEMORY in tensors:
         for other in {*newest.parent.glob("step-*"), *newest.parent.glob("damaged-*")} - {newest}:
             discard(other)
-        aside = newest.rename(newest.with_name(newest.name.replace("step-", "step-0")))  # the same step still
+        aside = newest.rename(newest.with_name(newest.name.replace("step-", "step-0")))  # a leading zero keeps its step
         write_checkpoint(newest.parent.parent, counters, tensors, key)
         discard(aside)
 
@@ -111,7 +111,7 @@ def _encrypted_name(key: bytes) -> str:
 
 
 def _xor(bits_LBMD: Tensor, key: bytes, step: int) -> Tensor:
-    """A stream cipher, and so its own inverse. Each step, layer and row has its own stream."""
+    """Encrypt or decrypt, by XOR with SHAKE-128's output. Each step, layer and row has its own key stream."""
     result_LBMD = bits_LBMD.contiguous().clone()
     for index, bits_MD in enumerate(result_LBMD.flatten(0, 1).numpy()):
         stream = hashlib.shake_128(key + f"{step}/{index}".encode()).digest(bits_MD.nbytes)

@@ -32,7 +32,8 @@ class Job(nn.Module, ABC):
 
     mem_len = 0
     memory_key = b""  # encrypts the memory in checkpoints. It must not follow from anything in the run's folder
-    has_fixed_shapes = False  # in all its batches, so that a step can be replayed
+    has_fixed_shapes = False  # all its batches have the same shapes, so a step can be recorded as a CUDA graph
+    evaluates_at_start = False  # an untrained task head is not worth it
     best_by: str | None = None  # keep the model with the best such held-out result; None keeps the latest
 
     def __init__(self, model: Model) -> None:
@@ -55,9 +56,5 @@ class Job(nn.Module, ABC):
     def evaluate(self, world: World) -> dict[str, float]:
         """Held-out results. All processes call this together, and all get the same answer."""
 
-    def baseline(self, world: World) -> dict[str, float]:
-        """Held-out results before the first step, if they mean anything."""
-        return {}
-
     def adopt(self, results: dict[str, float]) -> None:
-        """Take into the model whatever was tuned along with these held-out results."""
+        """Store in the model any settings that were tuned on the held-out data, such as a threshold."""

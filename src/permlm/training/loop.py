@@ -93,16 +93,16 @@ class _Loop:
         counters, config = self.counters, self.config
         if counters.step:
             say(f"Resuming {self.folder} from step {counters.step:,}")
-        elif before := self.job.baseline(self.world):
-            counters.before = before
-            say(f"Before training, held out: {describe_results(before)}")
+        elif self.job.evaluates_at_start:
+            counters.before = self.job.evaluate(self.world)
+            say(f"Before training, held out: {describe_results(counters.before)}")
         self.job.train()
         with _catching_signals() as caught, Meter("Training") as meter:
             origin = time.perf_counter() - counters.seconds
             while self.progress < 1:
                 earlier = self.progress
                 update = self.updater.update(counters.step, config.rate_factor(counters.step, counters.seconds))
-                # The first process keeps the time for all, so that all take the same turns.
+                # All processes use the first one's clock, so they evaluate, save and stop at the same steps.
                 clock = time.perf_counter() - origin if self.world.rank == 0 else 0.0
                 counters.seconds, n_signals = self.world.sum(clock, len(caught))
                 counters.step += 1
@@ -172,7 +172,7 @@ class _Loop:
         self.next_save = self.counters.seconds + max(_SAVE_SECONDS, 2 * self.world.first(write) / _SAVE_SHARE)
 
     def _publish(self) -> None:
-        """Make the run's folder a model. With a best checkpoint to keep, later and worse ones leave it alone."""
+        """Write the model into the run's folder. A run that keeps its best model writes only a new best."""
         counters, model = self.counters, self.job.model
         if not self.job.best_by or counters.best_step in (0, counters.step):
             self.job.adopt(counters.latest)

@@ -1,7 +1,7 @@
 """Muon: momentum whose every update is made nearly orthogonal, so that all directions of a matrix learn alike.
 
 torch.optim.Muon does this in bfloat16, which is slow on most CPUs and too coarse for runs on different numbers of
-processes to agree. This one does so only for a run that is in half precision on a GPU.
+processes to agree. This one uses bfloat16 only for a run in half precision on a GPU.
 """
 
 from collections import defaultdict

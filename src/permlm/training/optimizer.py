@@ -57,7 +57,7 @@ class Optimizer:
                 part.step()
             part.zero_grad()
         self.scaler.update()
-        # In fp16 an overflow only says that the loss scale was too high, until that scale has nowhere left to go.
+        # In fp16 an overflow just lowers the loss scale. It is fatal once that scale has fallen below 1.
         return finite or (self.scaler.is_enabled() and self.scaler.get_scale() >= 1)
 
     def state(self) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from permlm.training.optimizer import Optimizer
 
 
 class ReplayedPasses:
-    """For a job whose batches differ only in their tensors' values."""
+    """Records the passes once and replays them. Every batch must have the same shapes."""
 
     batch: TrainingBatch
     names: list[str]  # of its inputs that are tensors

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,6 @@ from permlm.training.world import World
 FORMAT_VERSION = 3
 _LOCK = ".lock"
 _FINGERPRINTS = ("data", "held-out data", "tokenizer", "token store", "network", "base model", "order function")
-_MADE_BEFORE_TRAINING = (KEPT_BASE, RUN_FILE, _LOCK)
 
 
 class Run:
@@ -37,6 +36,8 @@ class Run:
     def __init__(self, folder: Path, command: str, world: World | None = None) -> None:
         self.folder, self.command, self.world = folder, command, world or World()
         self.worth_keeping = (folder / RUN_FILE).exists()
+        self.made = [folder / KEPT_BASE, folder / RUN_FILE, folder / _LOCK]  # removed if a new run is refused
+        self.cleanup = ExitStack()  # closed when the run ends
 
     @property
     def started(self) -> bool:
@@ -78,7 +79,7 @@ class Run:
         return self._header()["identity"].get(name) if self.started else None
 
     def precision(self, options: TrainingOptions, device: torch.device) -> Any:
-        """The one that was given; or else the one in which it stopped, or for a new run the device's best."""
+        """--precision if it was given. Otherwise a resumed run keeps its own, and a new one takes the device's best."""
         return self.world.first(lambda: self._precision(options, device))
 
     def _precision(self, options: TrainingOptions, device: torch.device) -> Any:
@@ -93,7 +94,7 @@ class Run:
         return precision
 
     def continuing(self, config: NetworkConfig) -> NetworkConfig:
-        """A run that has started keeps what its recipe chose then, even if this release would choose otherwise."""
+        """A resumed run keeps its clamp on distances, even if this release would choose another."""
         network = self.stored("network")
         return replace(config, clamp_len=network.get("clamp_len")) if isinstance(network, dict) else config
 
@@ -168,10 +169,11 @@ def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
         except PermlmError:
             if world.rank == 0 and not run.worth_keeping:
                 lock.release()
-                for name in _MADE_BEFORE_TRAINING:
-                    remove(folder / name)
+                for path in run.made:
+                    remove(path)
                 if is_new and not any(folder.iterdir()):
                     folder.rmdir()
             raise
     finally:
+        run.cleanup.close()
         lock.release()

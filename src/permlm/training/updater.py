@@ -50,11 +50,11 @@ class Updater:
         self.memory = Memory.empty(network.config, len(self.rows), job.mem_len, self.device) if job.mem_len else None
         self.module: torch.nn.Module = job
         if world.size > 1:
-            # Looking for unused weights also keeps the buckets, and so the order of sums, the same after a resume.
+            # find_unused_parameters also stops DDP from regrouping gradients, so a resumed run sums in the same order.
             self.module = DistributedDataParallel(job, find_unused_parameters=True)
         replays = config.compile and job.has_fixed_shapes and world.size == 1 and graphs.can_record(self.device)
         self.replayed = ReplayedPasses(job, self.optimizer) if replays and not config.recompute else None
-        # A CPU has no idle cores to work ahead with.
+        # An accelerator leaves the CPU free to make the next batch. In CPU training, all cores are busy.
         self.prefetcher = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[tuple[range, TrainingBatch]]]] = {}
         if self.device.type == "cpu":
@@ -68,7 +68,7 @@ class Updater:
         seed_generators(int(seed), self.device)
         total, memories = torch.zeros((), device=self.device), []
         for rows, batch in batches:
-            # Every term weighs the same, wherever it ran. DistributedDataParallel divides by the processes.
+            # The update is the mean over all terms of all processes. DDP averages over processes, which `scale` undoes.
             waits = isinstance(self.module, DistributedDataParallel) and rows is not batches[-1][0]
             with self.module.no_sync() if waits else nullcontext():  # type: ignore[operator]
                 scale = self.world.size / max(weight, 1)
@@ -116,7 +116,7 @@ class Updater:
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a checkpoint holds. Memory is stored by global row, to suit any number of processes."""
-        release_freed_memory()  # saving needs room of its own
+        release_freed_memory()  # saving copies the tensors
         tensors = {f"weights/{name}": weight for name, weight in self.job.model.trained_weights().items()}
         tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.state().items()}
         if self.memory is not None:

@@ -104,10 +104,10 @@ def join_world(device: torch.device) -> Iterator[World]:
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """A name that these processes share and no earlier ones had. torchrun's own count differs between nodes.
+    """A key prefix that is new for each restart. torchrun's own count of restarts differs between nodes.
 
-    Each process asks under a new name of its own, and the first answers with its name until all have heard it.
-    Questions that the dead left behind get answers that no one reads.
+    Each process posts a random request id, and the first process replies to each with the prefix until all have it.
+    Replies to requests from a process that has died are never read.
     """
     own = uuid.uuid4().hex
     if rank:

@@ -1,4 +1,4 @@
-"""Common ground: the same held-out problems for every objective, in nats a token.
+"""The same held-out problems for every objective, in nats a token.
 
 Training losses cannot be compared, because each objective sets itself problems of its own difficulty.
 """
@@ -20,7 +20,7 @@ _SEARCH = 64  # tokens
 _CURVE_SHARE = 6  # the curves take every sixth problem
 
 TITLES = {"left_to_right": "Left to right", "one_gap": "One gap", "joint_gap": f"Gap of {GAP_TOKENS} tokens"}
-# What an objective can do in place of a measure that it cannot do, or besides it.
+# Suffixes of two more scores: clm's from the left side alone, and mlm's with a gap's tokens taken as independent.
 LEFT_ONLY, INDEPENDENT = "_left_only", "_independent"
 
 

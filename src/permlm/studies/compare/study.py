@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from permlm.data.corpus import Corpus
 from permlm.engine.devices import find_device
 from permlm.errors import DataError, SettingsError
 from permlm.formats.loading import load_model, load_tokenizer
 from permlm.messages import arg, say
-from permlm.pretraining.data import Data
-from permlm.pretraining.prepare import open_source, origin_of
+from permlm.pretraining.prepare import open_source
 from permlm.pretraining.pretrain import pretrain
 from permlm.pretraining.run_tokens import RunTokens
+from permlm.pretraining.stream import Data
 from permlm.settings import CompareOptions, DataOptions, EvaluateOptions, FinetuneOptions, PretrainOptions
 from permlm.studies.compare.evaluation import SharedEvaluation
 from permlm.studies.compare.report import write_report
@@ -36,8 +35,8 @@ def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Compari
     options = read_options(CompareOptions, given)
     _check(options)
     variants, seq_len, tokenizer = _design(options)
-    with open_run(out, "compare", World()) as run, RunTokens(run, options) as tokens:
-        store, valid = _stores(sources, tokens, options, tokenizer)
+    with open_run(out, "compare", World()) as run:
+        store, valid = _stores(sources, run, options, tokenizer)
         data = Data.of(store, valid)
         evaluation = SharedEvaluation(data.held_out, store.tokenizer, seq_len)
         held_out = {"valid": valid and [str(valid.folder)]}
@@ -95,38 +94,21 @@ def _columns(options: CompareOptions) -> dict[str, Any]:
 
 
 def _stores(
-    sources: Sequence[str], tokens: RunTokens, options: CompareOptions, tokenizer: Tokenizer | None
+    sources: Sequence[str], run: Run, options: CompareOptions, tokenizer: Tokenizer | None
 ) -> tuple[TokenStore, TokenStore | None]:
-    valid = open_source(options.valid, options) if options.valid else None
-    store = open_source(sources, options, without=valid)
-    if isinstance(store, TokenStore):
-        asks = options.tokenizer or options.vocab_size or options.characters
-        SettingsError.require(not asks, f"{store.folder} has its tokenizer already; leave out the flags for one")
-    else:
-        for run in _runs(tokens.run.folder):
-            tokenizer = tokenizer and run.kept_tokenizer(tokenizer)
-        store = _tokenised(store, tokens, "data", "data", tokenizer)
-    if valid is not None and not isinstance(valid, TokenStore):
-        valid = _tokenised(valid, tokens, "valid", "held-out data", store.tokenizer)
+    """The text is tokenised once, for all runs."""
+    started = [Run(folder, "pretrain") for folder in sorted(run.folder.glob("*-seed*"))]
+    for each in started:
+        tokenizer = tokenizer and each.kept_tokenizer(tokenizer)
+    tokens = RunTokens(
+        run, options, in_use={each.stored(role) for each in started for role in ("data", "held-out data")}
+    )
+    held_out = open_source(options.valid, options) if options.valid else None
+    store, valid = tokens.stores(open_source(sources, options, without=held_out), held_out, tokenizer)
     DataError.require(
         valid is None or len(valid.tokens) >= 8, f"{arg('valid')} is too little text: compare needs 8 tokens or more"
     )
     return store, valid
-
-
-def _runs(out: Path) -> list[Run]:
-    return [Run(folder, "pretrain") for folder in sorted(out.glob("*-seed*"))]
-
-
-def _tokenised(corpus: Corpus, tokens: RunTokens, name: str, role: str, tokenizer: Tokenizer | None) -> TokenStore:
-    """Tokens that the comparison's runs have trained on are never replaced by others."""
-    out, origin, found = tokens.run.folder, origin_of(corpus, tokens.options, tokenizer), tokens.find(name)
-    in_use = {run.stored(role) for run in _runs(out)}
-    SettingsError.require(
-        not found or found.source == str(origin) or found.fingerprint not in in_use,
-        f"{out} holds a comparison on other text or settings; choose another {arg('out')}, or remove it",
-    )
-    return tokens.store(name, corpus, origin, tokenizer)
 
 
 def _trial(
