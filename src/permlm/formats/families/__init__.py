@@ -1,4 +1,4 @@
-"""The families of pretrained models: one file for each, with its settings and the names of its weights."""
+"""The families of pretrained models, each with its settings and the names of its weights."""
 
 from permlm.formats.families.bert import Bert
 from permlm.formats.families.distilbert import DistilBert
@@ -7,10 +7,8 @@ from permlm.formats.families.gpt2 import Gpt2
 from permlm.formats.families.llama import Llama
 from permlm.formats.families.mistral import Mistral
 from permlm.formats.families.modernbert import ModernBert
-from permlm.formats.families.qwen2 import Qwen2
-from permlm.formats.families.qwen3 import Qwen3
-from permlm.formats.families.roberta import Roberta
-from permlm.formats.families.xlm_roberta import XlmRoberta
+from permlm.formats.families.qwen import Qwen2, Qwen3
+from permlm.formats.families.roberta import Roberta, XlmRoberta
 from permlm.formats.families.xlnet import XLNet
 
 FAMILIES: dict[str, Family] = {

@@ -3,19 +3,9 @@
 from typing import Any, ClassVar
 
 from permlm.engine.provenance import Pretraining
-from permlm.formats.families.family import (
-    ACTIVATION_NAMES,
-    SIMPLE_SPAN_HEAD,
-    USUAL_SIZES,
-    Family,
-    Settings,
-    read_activation,
-    require_plain_head,
-    require_settings,
-)
+from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
 
 EMBEDDING_NAMES = {
     "embeddings.tokens": "embeddings.word_embeddings",
@@ -61,30 +51,18 @@ class Bert(Family):
         "head.transform": "cls.predictions.transform.dense",
         "head.norm": "cls.predictions.transform.LayerNorm",
     }
-    keys: ClassVar = USUAL_SIZES
-    activation_key: ClassVar = "hidden_act"
-    dropout_keys: ClassVar = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    optional: ClassVar = {
+        "norm_eps": ("layer_norm_eps", 1e-12),
+        "dropout": ("hidden_dropout_prob", 0.1),
+        "n_segments": ("type_vocab_size", 2),
+    }
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         require_settings(settings, {"position_embedding_type": "absolute"})
-        sizes = {ours: settings[theirs] for ours, theirs in self.keys.items()}
-        return self.config(
-            **sizes,
-            head_width=sizes["width"] // max(1, sizes["n_heads"]),
-            activation=read_activation(settings, self.activation_key),
-            norm_eps=settings.get("layer_norm_eps", 1e-12),
-            dropout=settings.get(self.dropout_keys[0], 0.1),
-            n_segments=settings.get("type_vocab_size", 2),
-            mask_id=min(tokenizer.special.mask, settings["vocab_size"] - 1),  # a tokenizer too large is named later
-            lm_head=lm_head,
-        )
+        return {}
 
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        require_plain_head(head, self.class_prefix, "first")
-        settings = {theirs: getattr(config, ours) for ours, theirs in self.keys.items()}
-        settings |= dict.fromkeys(self.dropout_keys, config.dropout)
-        settings |= {"type_vocab_size": config.n_segments, "layer_norm_eps": config.norm_eps}
-        return settings | {self.activation_key: ACTIVATION_NAMES[config.activation]}
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return {"attention_probs_dropout_prob": config.dropout}
 
     def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         return Pretraining("mlm", seq_len=config.max_positions)

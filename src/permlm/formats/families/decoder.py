@@ -7,7 +7,7 @@ from torch import Tensor
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
-from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings, require_plain_head
+from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 
@@ -24,12 +24,13 @@ class DecoderFamily(Family):
         "head_bias": False,
     }
     head_style: ClassVar = {"summary": "last", "pooler": False, "output_bias": False}
+    summaries = ("last",)
     output_matrix = "lm_head.weight"
     lm_names: ClassVar = {"head.output": "lm_head"}
 
-    def require_head(self, head: HeadConfig | None) -> None:
-        require_plain_head(head, self.class_prefix, "last")
-        UnsupportedError.require(not head or head.kind != "choice", f"its {self.class_prefix} has no head for choices")
+    def require_head(self, head: HeadConfig) -> None:
+        super().require_head(head)
+        UnsupportedError.require(head.kind != "choice", f"its {self.class_prefix} has no head for choices")
 
     def write_extras(self, model: Model, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         special = model.tokenizer.special

@@ -1,13 +1,11 @@
 """DistilBERT as transformers stores it: BERT without segments."""
 
-from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from permlm.formats.families.bert import EMBEDDING_NAMES, Bert
 from permlm.formats.families.family import Settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
 
 
 class DistilBert(Bert):
@@ -34,17 +32,20 @@ class DistilBert(Bert):
         "head.transform": "vocab_transform",
         "head.norm": "vocab_layer_norm",
     }
-    keys: ClassVar = Bert.keys | {
+    sizes: ClassVar = Bert.sizes | {
         "n_layers": "n_layers",
         "width": "dim",
         "n_heads": "n_heads",
         "ff_width": "hidden_dim",
     }
-    activation_key: ClassVar = "activation"
-    dropout_keys: ClassVar = ("dropout", "attention_dropout")
+    optional: ClassVar = Bert.optional | {"dropout": ("dropout", 0.1)}
+    activation = ("activation", "gelu")
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
-        return replace(super().read_config(settings, tokenizer, lm_head), n_segments=0, norm_eps=1e-12)
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
+        return super().read_other_settings(settings, fields) | {"n_segments": 0, "norm_eps": 1e-12}
+
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return {"attention_dropout": config.dropout}
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:
         return super().head_names(head) | {"task.summary": "pre_classifier"}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
-from permlm.errors import UnsupportedError
+from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.generation_config import IN_MODEL_CONFIG
 from permlm.formats.strict import StrictSettings, refuse
 from permlm.messages import arg
@@ -30,15 +30,6 @@ ACTIVATIONS = {
 }
 ACTIVATION_NAMES = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
 SIMPLE_SPAN_HEAD = {"task.start": "qa_outputs#0", "task.end": "qa_outputs#1"}
-# From our sizes to the names that most families have for them.
-USUAL_SIZES = {
-    "vocab_size": "vocab_size",
-    "n_layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "n_heads": "num_attention_heads",
-    "ff_width": "intermediate_size",
-    "max_positions": "max_position_embeddings",
-}
 HEAD_CLASSES = {
     "sequence": "ForSequenceClassification",
     "choice": "ForMultipleChoice",
@@ -68,6 +59,18 @@ class Family(ABC):
     model_type: ClassVar[str]
     architecture: ClassVar[dict[str, Any]]  # the fields of NetworkConfig that all its members share
     head_style: ClassVar[dict[str, Any]] = {}  # likewise of HeadConfig
+    summaries: ClassVar[tuple[str, ...]] = ("first",)  # the ways to pool a text that transformers' heads have
+    # From fields of NetworkConfig to keys of config.json, for both reading and writing. The sizes must be there.
+    sizes: ClassVar[dict[str, str]] = {
+        "vocab_size": "vocab_size",
+        "n_layers": "num_hidden_layers",
+        "width": "hidden_size",
+        "n_heads": "num_attention_heads",
+        "ff_width": "intermediate_size",
+        "max_positions": "max_position_embeddings",
+    }
+    optional: ClassVar[dict[str, tuple[str, Any]]] = {}  # each key with its default
+    activation: ClassVar[tuple[str, str]] = ("hidden_act", "gelu")  # its key and its default
     pads_left: ClassVar[bool] = False  # in transformers, whose heads then take the last token
     tokenizer_class: ClassVar[str]  # where the folder names none
     # What its folders may hold besides the settings that `read_config` looks up and the tensors that we name. Anything
@@ -87,10 +90,11 @@ class Family(ABC):
     lm_names: ClassVar[dict[str, str]]
 
     @abstractmethod
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig: ...
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
+        """The fields of NetworkConfig that the tables above cannot express. `fields` are those read so far."""
 
     @abstractmethod
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]: ...
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]: ...
 
     @abstractmethod
     def head_names(self, head: HeadConfig) -> dict[str, str]: ...
@@ -98,6 +102,42 @@ class Family(ABC):
     @abstractmethod
     def pretraining(self, config: NetworkConfig, settings: Settings) -> Pretraining:
         """How weights that permlm did not train were pretrained."""
+
+    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+        key, activation = self.activation[0], settings.get(*self.activation)
+        only = ", ".join(ACTIVATIONS)
+        UnsupportedError.require(activation in ACTIVATIONS, f"{key} {activation!r} is not supported, only {only}")
+        fields = {}
+        for ours, theirs in self.sizes.items():
+            size = fields[ours] = settings[theirs]
+            FormatError.require(
+                type(size) is int and size > 0, f"{theirs} must be a positive whole number, not {size!r}"
+            )
+        fields |= {ours: settings.get(*theirs) for ours, theirs in self.optional.items()}
+        fields |= {"activation": ACTIVATIONS[activation], "lm_head": lm_head}
+        fields["head_width"] = fields["width"] // fields["n_heads"]
+        if self.architecture.get("query_start") == "mask":  # a tokenizer that is too large gets its own error later
+            has_mask = not self.architecture.get("causal")
+            fields["mask_id"] = min(tokenizer.special.mask, fields["vocab_size"] - 1) if has_mask else 0
+        return self.config(**fields | self.read_other_settings(settings, fields))
+
+    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        if head:
+            self.require_head(head)
+        keys = self.sizes | {ours: theirs for ours, (theirs, _) in self.optional.items()}
+        settings = {theirs: getattr(config, ours) for ours, theirs in keys.items()}
+        settings[self.activation[0]] = ACTIVATION_NAMES[config.activation]
+        return settings | self.write_other_settings(config, head)
+
+    def require_head(self, head: HeadConfig) -> None:
+        """Refuse a head that transformers lacks. Outside XLNet, it has only BERT's span head, and few summaries."""
+        lacks, only = f"its {self.class_prefix} has no", " or ".join(map(repr, self.summaries))
+        UnsupportedError.require(
+            not (head.kind == "span" and head.end_given_start),
+            f"{lacks} head whose end depends on the start (train with {arg('span_head', 'bert')})",
+        )
+        if head.kind in ("sequence", "choice"):
+            UnsupportedError.require(head.summary in self.summaries, f"{lacks} '{head.summary}' summary, only {only}")
 
     def check_settings(self, values: Settings, tokenizer: Tokenizer) -> None:
         """Refuse every setting that permlm neither follows nor knows to be harmless."""
@@ -162,12 +202,6 @@ class Family(ABC):
         return ours and names[ours].format(layer and layer[0]) + pattern.removeprefix(ours)
 
 
-def read_activation(settings: Settings, key: str, default: str = "gelu") -> Any:
-    name = settings.get(key, default)
-    UnsupportedError.require(name in ACTIVATIONS, f"{key} {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]
-
-
 def read_rotary_base(parameters: dict[str, Any] | None, scaling: dict[str, Any] | None, default: float) -> float:
     """Newer configurations have `rope_parameters`; older ones `rope_scaling`, and the base beside it."""
     for key, found in {"rope_parameters": parameters or {}, "rope_scaling": scaling or {}}.items():
@@ -185,19 +219,6 @@ def read_local_layers(layer_types: list[str], n_layers: int) -> tuple[int, ...]:
 
 def write_layer_types(config: NetworkConfig) -> list[str]:
     return ["sliding_attention" if n in config.local_layers else "full_attention" for n in range(config.n_layers)]
-
-
-def require_plain_head(head: HeadConfig | None, class_prefix: str, *summaries: str) -> None:
-    """Outside XLNet, transformers has only BERT's span head, and few summaries."""
-    UnsupportedError.require(
-        not (head and head.kind == "span" and head.end_given_start),
-        f"its {class_prefix} has no head whose end depends on the start (train with {arg('span_head', 'bert')})",
-    )
-    if head and head.kind in ("sequence", "choice"):
-        only = " or ".join(map(repr, summaries))
-        UnsupportedError.require(
-            head.summary in summaries, f"its {class_prefix} has no '{head.summary}' summary, only {only}"
-        )
 
 
 def require_settings(settings: Settings, supported: dict[str, Any]) -> None:

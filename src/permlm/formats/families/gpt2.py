@@ -5,18 +5,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from permlm.formats.families.decoder import DecoderFamily
-from permlm.formats.families.family import ACTIVATION_NAMES, Settings, read_activation, require_settings
+from permlm.formats.families.family import Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
-
-_SIZES = {
-    "vocab_size": "vocab_size",
-    "n_layers": "n_layer",
-    "width": "n_embd",
-    "n_heads": "n_head",
-    "max_positions": "n_positions",
-}
 
 
 def _turned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -53,31 +44,26 @@ class Gpt2(DecoderFamily):
         "layers.{}.contract": "h.{}.mlp.c_proj",
         "final_norm": "ln_f",
     }
+    sizes: ClassVar = {
+        "vocab_size": "vocab_size",
+        "n_layers": "n_layer",
+        "width": "n_embd",
+        "n_heads": "n_head",
+        "max_positions": "n_positions",
+    }
+    optional: ClassVar = {
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "dropout": ("resid_pdrop", 0.1),
+        "tied_output": ("tie_word_embeddings", True),
+    }
+    activation = ("activation_function", "gelu_new")
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         require_settings(settings, {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False})
-        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
-        return self.config(
-            **sizes,
-            head_width=sizes["width"] // max(1, sizes["n_heads"]),
-            ff_width=settings.get("n_inner") or 4 * sizes["width"],
-            activation=read_activation(settings, "activation_function", "gelu_new"),
-            norm_eps=settings.get("layer_norm_epsilon", 1e-5),
-            dropout=settings.get("resid_pdrop", 0.1),
-            tied_output=settings.get("tie_word_embeddings", True),
-            mask_id=0,
-            lm_head=lm_head,
-        )
+        return {"ff_width": settings.get("n_inner") or 4 * fields["width"]}
 
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        self.require_head(head)
-        return {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()} | {
-            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], config.dropout),
-            "n_inner": config.ff_width,
-            "activation_function": ACTIVATION_NAMES[config.activation],
-            "layer_norm_epsilon": config.norm_eps,
-            "tie_word_embeddings": config.tied_output,
-        }
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return {"n_inner": config.ff_width, "embd_pdrop": config.dropout, "attn_pdrop": config.dropout}
 
     def head_names(self, head: HeadConfig) -> dict[str, str]:
         return super().head_names(head) | ({"task.output": "classifier"} if head.kind == "token" else {})

@@ -3,18 +3,9 @@
 from typing import Any, ClassVar
 
 from permlm.formats.families.decoder import DecoderFamily
-from permlm.formats.families.family import (
-    ACTIVATION_NAMES,
-    HEAD_CLASSES,
-    USUAL_SIZES,
-    Settings,
-    read_activation,
-    read_rotary_base,
-    require_settings,
-)
+from permlm.formats.families.family import HEAD_CLASSES, Settings, read_rotary_base, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
 
 
 class Llama(DecoderFamily):
@@ -46,6 +37,8 @@ class Llama(DecoderFamily):
         "layers.{}.contract": "layers.{}.mlp.down_proj",
         "final_norm": "norm",
     }
+    optional: ClassVar = {"norm_eps": ("rms_norm_eps", 1e-6), "tied_output": ("tie_word_embeddings", False)}
+    activation = ("hidden_act", "silu")
     # From our fields to those of their settings that this family heeds. All are false by default.
     switches: ClassVar[dict[str, str]] = {
         "attention_bias": "attention_bias",
@@ -55,36 +48,22 @@ class Llama(DecoderFamily):
     default_head_width: ClassVar[int | None] = None
     span_body: ClassVar = "transformer"  # the name of the body under a head for questions
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         require_settings(settings, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
-        sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
         base = settings.get("rope_theta", 10_000)
-        return self.config(
-            **sizes,
-            **{ours: bool(settings.get(theirs)) for ours, theirs in self.switches.items()},
-            **self.read_window(settings, min(sizes["n_layers"], 1001)),
-            head_width=settings.get("head_dim")
-            or self.default_head_width
-            or sizes["width"] // max(1, sizes["n_heads"]),
-            n_key_heads=settings.get("num_key_value_heads"),
-            activation=read_activation(settings, "hidden_act", "silu"),
-            norm_eps=settings.get("rms_norm_eps", 1e-6),
-            rotary_base=read_rotary_base(settings.get("rope_parameters"), settings.get("rope_scaling"), base),
-            tied_output=settings.get("tie_word_embeddings", False),
-            mask_id=0,
-            lm_head=lm_head,
-        )
+        return {ours: bool(settings.get(theirs)) for ours, theirs in self.switches.items()} | {
+            **self.read_window(settings, min(fields["n_layers"], 1001)),
+            "head_width": settings.get("head_dim") or self.default_head_width or fields["head_width"],
+            "n_key_heads": settings.get("num_key_value_heads"),
+            "rotary_base": read_rotary_base(settings.get("rope_parameters"), settings.get("rope_scaling"), base),
+        }
 
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        self.require_head(head)
-        return {theirs: getattr(config, ours) for ours, theirs in (USUAL_SIZES | self.switches).items()} | {
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return {theirs: getattr(config, ours) for ours, theirs in self.switches.items()} | {
             **self.write_window(config),
             "head_dim": config.head_width,
             "num_key_value_heads": config.n_key_heads or config.n_heads,
-            "hidden_act": ACTIVATION_NAMES[config.activation],
-            "rms_norm_eps": config.norm_eps,
             "rope_theta": config.rotary_base,
-            "tie_word_embeddings": config.tied_output,
         }
 
     def read_window(self, settings: Settings, n_layers: int) -> dict[str, Any]:

@@ -8,33 +8,16 @@ from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.formats.families.family import (
     ACTIVATION_NAMES,
-    USUAL_SIZES,
     Family,
     Settings,
-    read_activation,
     read_local_layers,
     read_rotary_base,
-    require_plain_head,
     require_settings,
     write_layer_types,
 )
 from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
-
-# Ours, theirs and their default.
-_SETTINGS = [
-    ("norm_eps", "norm_eps", 1e-5),
-    ("norm_bias", "norm_bias", False),
-    ("attention_bias", "attention_bias", False),
-    ("attention_output_bias", "attention_bias", False),
-    ("ff_bias", "mlp_bias", False),
-    ("head_transform_bias", "classifier_bias", False),
-    ("head_bias", "decoder_bias", True),
-    ("tied_output", "tie_word_embeddings", True),
-    ("dropout", "mlp_dropout", 0.0),
-]
 
 
 class ModernBert(Family):
@@ -52,6 +35,7 @@ class ModernBert(Family):
         "head_transform": True,
     }
     head_style: ClassVar = {"summary": "mean", "pooler": False, "transform": True}
+    summaries = ("first", "mean")
     finetuning_dropout = 0.0
     tokenizer_class = "PreTrainedTokenizerFast"
     harmless_settings = " ".join(
@@ -87,12 +71,23 @@ class ModernBert(Family):
         "head.transform": "head.dense",
         "head.norm": "head.norm",
     }
+    optional: ClassVar = {
+        "norm_eps": ("norm_eps", 1e-5),
+        "norm_bias": ("norm_bias", False),
+        "attention_bias": ("attention_bias", False),
+        "attention_output_bias": ("attention_bias", False),
+        "ff_bias": ("mlp_bias", False),
+        "head_transform_bias": ("classifier_bias", False),
+        "head_bias": ("decoder_bias", True),
+        "tied_output": ("tie_word_embeddings", True),
+        "dropout": ("mlp_dropout", 0.0),
+    }
+    activation = ("hidden_activation", "gelu")
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         require_settings(settings, {"classifier_activation": settings.get("hidden_activation", "gelu")})
         require_settings(settings, {"causal_mask": False})
-        sizes = {ours: settings[theirs] for ours, theirs in USUAL_SIZES.items()}
-        n_layers, every = min(sizes["n_layers"], 1001), settings.get("global_attn_every_n_layers", 3)
+        n_layers, every = min(fields["n_layers"], 1001), settings.get("global_attn_every_n_layers", 3)
         kinds = settings.get("layer_types") or [
             "sliding_attention" if n % every else "full_attention" for n in range(n_layers)
         ]
@@ -102,26 +97,17 @@ class ModernBert(Family):
         near = read_rotary_base(
             rotary.get("sliding_attention"), scaling, settings.get("local_rope_theta", 10_000) or far
         )
-        return self.config(
-            **sizes,
-            **{ours: settings.get(theirs, default) for ours, theirs, default in _SETTINGS},
-            head_width=sizes["width"] // max(1, sizes["n_heads"]),
-            activation=read_activation(settings, "hidden_activation"),
-            rotary_base=far,
-            local_rotary_base=near,
-            local_layers=read_local_layers(kinds, n_layers),
-            local_window=settings.get("local_attention", 128) // 2,
-            mask_id=min(tokenizer.special.mask, sizes["vocab_size"] - 1),  # a tokenizer too large is named later
-            lm_head=lm_head,
-        )
+        return {
+            "rotary_base": far,
+            "local_rotary_base": near,
+            "local_layers": read_local_layers(kinds, n_layers),
+            "local_window": settings.get("local_attention", 128) // 2,
+        }
 
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        require_plain_head(head, self.class_prefix, "first", "mean")
-        settings = {theirs: getattr(config, ours) for ours, theirs in USUAL_SIZES.items()}
-        settings |= {theirs: getattr(config, ours) for ours, theirs, _ in _SETTINGS}
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
         bases = {"full_attention": config.rotary_base, "sliding_attention": config.local_rotary_base}
-        return settings | {
-            **dict.fromkeys(["hidden_activation", "classifier_activation"], ACTIVATION_NAMES[config.activation]),
+        return {
+            "classifier_activation": ACTIVATION_NAMES[config.activation],
             "rope_parameters": {kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()},
             "global_rope_theta": config.rotary_base,
             "local_rope_theta": config.local_rotary_base,

@@ -1,6 +1,5 @@
-"""RoBERTa as transformers stores it."""
+"""RoBERTa and XLM-R as transformers stores them."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from permlm.formats.families.bert import Bert
 from permlm.formats.families.family import Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
 
 
 class Roberta(Bert):
@@ -29,14 +27,13 @@ class Roberta(Bert):
         "head.norm": "lm_head.layer_norm",
     }
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         # Its language-model head always uses GELU, whatever the layers use.
-        require_settings(settings, {"pad_token_id": 1} | ({"hidden_act": "gelu"} if lm_head else {}))
-        config = super().read_config(settings, tokenizer, lm_head)
-        return replace(config, max_positions=config.max_positions - 2)
+        require_settings(settings, {"pad_token_id": 1} | ({"hidden_act": "gelu"} if fields["lm_head"] else {}))
+        return super().read_other_settings(settings, fields) | {"max_positions": fields["max_positions"] - 2}
 
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        return super().write_config(config, head) | {"max_position_embeddings": config.max_positions + 2}
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        return super().write_other_settings(config, head) | {"max_position_embeddings": config.max_positions + 2}
 
     def write_extras(self, model: Model, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         settings["pad_token_id"] = 1  # whatever the tokenizer pads with: transformers counts positions from it
@@ -54,3 +51,12 @@ class Roberta(Bert):
 
     def to_theirs(self, name: str, tensor: Tensor, config: NetworkConfig) -> Tensor:
         return F.pad(tensor, (0, 0, 2, 0)) if ".positions." in name else tensor
+
+
+class XlmRoberta(Roberta):
+    """The same network, with a multilingual vocabulary."""
+
+    model_type = "xlm-roberta"
+    tokenizer_class = "XLMRobertaTokenizer"
+    class_prefix = "XLMRoberta"
+    lm_class = "XLMRobertaForMaskedLM"

@@ -8,19 +8,9 @@ from torch import Tensor
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.errors import UnsupportedError
-from permlm.formats.families.family import (
-    ACTIVATION_NAMES,
-    SIMPLE_SPAN_HEAD,
-    Family,
-    Settings,
-    read_activation,
-    require_settings,
-)
+from permlm.formats.families.family import SIMPLE_SPAN_HEAD, Family, Settings, require_settings
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
-from permlm.text.tokenizer import Tokenizer
-
-_SIZES = {"n_layers": "n_layer", "width": "d_model", "n_heads": "n_head", "ff_width": "d_inner"}
 
 
 def refuse_other_mathematics(settings: Settings) -> None:
@@ -62,32 +52,25 @@ class XLNet(Family):
         "layers.{}.output_norm": "layer.{}.ff.layer_norm",
     }
     lm_names: ClassVar = {"head.bias": "lm_loss.bias"}
+    sizes: ClassVar = {"n_layers": "n_layer", "width": "d_model", "n_heads": "n_head", "ff_width": "d_inner"}
+    optional: ClassVar = {"norm_eps": ("layer_norm_eps", 1e-12), "dropout": ("dropout", 0.1)}
+    activation = ("ff_activation", "gelu")
 
-    def read_config(self, settings: Settings, tokenizer: Tokenizer, lm_head: bool) -> NetworkConfig:
+    def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         refuse_other_mathematics(settings)
-        sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items()}
         clamp_len = settings.get("clamp_len") or -1
-        return self.config(
-            **sizes,
-            vocab_size=settings.get("vocab_size") or settings["n_token"],
-            head_width=settings.get("d_head") or sizes["width"] // max(1, sizes["n_heads"]),
-            activation=read_activation(settings, "ff_activation"),
-            norm_eps=settings.get("layer_norm_eps", 1e-12),
-            dropout=settings.get("dropout", 0.1),
-            clamp_len=clamp_len if clamp_len > 0 else None,
-            lm_head=lm_head,
-        )
-
-    def write_config(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
-        UnsupportedError.require(not head or head.summary != "attention", "it does not implement the attention summary")
-        return {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()} | {
-            "d_head": config.head_width,
-            "ff_activation": ACTIVATION_NAMES[config.activation],
-            "layer_norm_eps": config.norm_eps,
-            "dropout": config.dropout,
-            "clamp_len": config.clamp_len or -1,
-            "summary_type": head.summary if head else "last",
+        return {
+            "vocab_size": settings.get("vocab_size") or settings["n_token"],
+            "head_width": settings.get("d_head") or fields["head_width"],
+            "clamp_len": clamp_len if clamp_len > 0 else None,
         }
+
+    def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
+        summary = head.summary if head else "last"
+        return {"d_head": config.head_width, "clamp_len": config.clamp_len or -1, "summary_type": summary}
+
+    def require_head(self, head: HeadConfig) -> None:
+        UnsupportedError.require(head.summary != "attention", "it does not implement the attention summary")
 
     def read_head_style(self, settings: Settings) -> dict[str, Any]:
         for key, value in {"summary_use_proj": True, "summary_activation": "tanh"}.items():

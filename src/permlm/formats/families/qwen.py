@@ -1,4 +1,4 @@
-"""Qwen2 as transformers stores it: Llama with biases on q, k and v, and perhaps windows in its upper layers."""
+"""Qwen as transformers stores it: Llama with biases on q, k and v, and perhaps windows in its upper layers."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -35,3 +35,18 @@ class Qwen2(Llama):
             "sliding_window": config.local_window + 1,
             "layer_types": write_layer_types(config),
         }
+
+
+class Qwen3(Qwen2):
+    """It has a norm on each head's q and k, in place of the biases."""
+
+    model_type = "qwen3"
+    architecture: ClassVar = Llama.architecture | {"query_key_norm": True}
+    class_prefix = "Qwen3"
+    lm_class = "Qwen3ForCausalLM"
+    body_names: ClassVar = Llama.body_names | {
+        "layers.{}.attention.query_norm": "layers.{}.self_attn.q_norm",
+        "layers.{}.attention.key_norm": "layers.{}.self_attn.k_norm",
+    }
+    switches: ClassVar = {"attention_bias": "attention_bias", "attention_output_bias": "attention_bias"}
+    default_head_width = 128
