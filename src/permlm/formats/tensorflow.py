@@ -17,7 +17,7 @@ from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import check_tensor, fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
-from permlm.formats.families.xlnet import refuse_other_mathematics
+from permlm.formats.families.xlnet import XLNet, refuse_other_mathematics
 from permlm.formats.tf_bundle import Entry, read_index, read_tensor
 from permlm.messages import note
 from permlm.model.config import NetworkConfig
@@ -60,14 +60,12 @@ def variable_of(name: str) -> str:
 def converted(name: str, tensor: Tensor, shape: tuple[int, ...], config: NetworkConfig, source: str) -> Tensor:
     """The authors' variable, laid out as our weight `name` of the given shape."""
     variable = variable_of(name)
-    if "/rel_attn/" in variable and variable.endswith("kernel"):
-        matrix = check_tensor(tensor, (config.width, config.n_heads, config.head_width), variable, source).flatten(1)
-        return matrix if ".output." in name else matrix.T.contiguous()
-    if variable.endswith("kernel"):
+    if "/ff/" in variable and variable.endswith("kernel"):
         return check_tensor(tensor, shape[::-1], variable, source).T.contiguous()
     if name.endswith("segment_keys") or (".biases." in name and not config.tied_biases):
         return check_tensor(tensor, (config.n_layers, *shape), variable, source)[int(name.split(".")[2])].clone()
-    return check_tensor(tensor, (1, 1, *shape) if name.endswith("query_start") else shape, variable, source).view(shape)
+    family = XLNet()  # transformers kept the authors' layout for the rest
+    return family.to_ours(name, check_tensor(tensor, family.their_shape(name, shape, config), variable, source))
 
 
 @dataclass

@@ -6,11 +6,14 @@ bytes lie. Every block of the table and every tensor has a CRC-32C.
 
 import math
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import google_crc32c
 import numpy as np
 import torch
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from torch import Tensor
 
 from permlm.errors import FormatError, PermlmError, UnsupportedError
@@ -48,7 +51,7 @@ def read_index(data: bytes, source: str) -> tuple[dict[str, Entry], int]:
         header = dict(_fields(table.pop(b"")))
         UnsupportedError.require(not header.get(2), "it is big-endian")
         return {name.decode(): _entry(value) for name, value in table.items()}, int(header.get(1, 1))
-    except (PermlmError, IndexError, KeyError, TypeError, ValueError) as error:
+    except (PermlmError, DecodeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"{source} is corrupt: {error}") from error
 
 
@@ -106,26 +109,15 @@ def _block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]
         yield key, block[at - n_value : at]
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
-    """The numbered fields of a protobuf message."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        if tag & 7 in (0, 2):
-            number, at = _varint(message, at)
-            yield tag >> 3, message[at : at + number] if tag & 7 else number
-            at += number if tag & 7 else 0
-        else:
-            width = {1: 8, 5: 4}[tag & 7]
-            yield tag >> 3, int.from_bytes(message[at : at + width], "little")
-            at += width
+def _fields(message: bytes) -> list[tuple[int, Any]]:
+    """The numbered fields of a protobuf message, read without TensorFlow's schema."""
+    return [(field.field_number, field.data) for field in UnknownFieldSet(Empty.FromString(message))]
 
 
 def _entry(message: bytes) -> Entry:
     fields = dict(_fields(message))
     shape = fields.get(2, b"")
     FormatError.require(isinstance(shape, bytes), "a shape is malformed")
-    assert isinstance(shape, bytes)
     sizes = [dict(_fields(size)).get(1, 0) for _, size in _fields(shape) if isinstance(size, bytes)]
     FormatError.require(len(sizes) <= 8, "a shape has too many dimensions")
     dtype, shard, offset, size, checksum = (int(fields.get(number, 0)) for number in (1, 3, 4, 5, 6))
