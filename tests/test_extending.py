@@ -88,7 +88,7 @@ def test_a_run_resumes_with_its_own_order_and_with_no_other(corpus):
     Path("run/checkpoints/step-00000002").rename("set-aside")
     edited = lambda targets, rng: rng.permutation(targets)[::-1]  # noqa: E731
     edited.__name__ = "shuffled"
-    for other, message in [(None, "--order was shuffled"), ("random", "is now random"), (edited, "order function")]:
+    for other, message in [(None, "`order` was shuffled"), ("random", "is now random"), (edited, "order function")]:
         with pytest.raises(permlm.SettingsError, match=message):
             permlm.pretrain(corpus, "run", order=other, **options)
     assert same_weights(permlm.pretrain(corpus, "run", order=shuffled, **options), unbroken)
@@ -123,7 +123,7 @@ def test_a_wrong_name_of_an_order_is_refused(corpus, cli, command, order, messag
 
 @pytest.mark.parametrize("objective", ["clm", "mlm"])
 def test_only_plm_takes_an_order(corpus, objective):
-    with pytest.raises(permlm.SettingsError, match="--order is for --objective plm"):
+    with pytest.raises(permlm.SettingsError, match="`order` is for `objective='plm'`"):
         permlm.pretrain(corpus, "run", order="random", objective=objective)
 
 
@@ -184,14 +184,14 @@ def test_an_objectives_loss_is_trained_on_with_the_labels_from_before_it_changed
     permlm.pretrain(corpus, "run", objective=Blind(), **SMALL)
     [row] = json_rows(Path("run/metrics.jsonl").read_text())
     assert row["loss"] == 7 != row["valid_loss"]
-    with pytest.raises(permlm.SettingsError, match="--teacher-share 0"):
+    with pytest.raises(permlm.SettingsError, match="`teacher_share=0`"):
         permlm.pretrain(corpus, "taught", objective=type("Own", (Plm,), {"loss": Blind.loss})(), **options_of("bert"))
 
 
 def test_a_run_resumes_only_with_an_equal_objective(corpus):
     permlm.pretrain(corpus, "run", objective=LastTwo(), **SMALL)
     for other in ("plm", Plm(), LastTwo(weight=2)):
-        with pytest.raises(permlm.SettingsError, match=r"--objective was LastTwo\(weight=1.0\)"):
+        with pytest.raises(permlm.SettingsError, match=r"`objective` was LastTwo\(weight=1.0\)"):
             permlm.pretrain(corpus, "run", objective=other, **SMALL)
     permlm.pretrain(corpus, "run", objective=LastTwo(), **SMALL | {"steps": 3})
 
@@ -202,7 +202,7 @@ def test_a_run_resumes_only_with_an_equal_objective(corpus):
         ("ranks", np.zeros((4, 16)), "must leave ranks a NumPy integer array"),
         ("is_target", np.zeros((4, 15), bool), "must leave is_target"),
         ("is_target", np.zeros((4, 16), bool), "a target in every row"),
-        ("ranks", np.zeros((4, 16), int), "--reuse-len 8"),
+        ("ranks", np.zeros((4, 16), int), "`reuse_len=8`"),
     ],
 )
 def test_a_sample_that_cannot_be_trained_on_is_refused(corpus, field, value, message):
@@ -234,7 +234,7 @@ def test_a_task_that_changes_only_the_training_gives_an_ordinary_model(run):
     assert permlm.load("tuned").predict("a cat") == lm.predict("a cat")
     assert permlm.load("tuned", task=Shouting()).predict("a cat")["shouted"] == "A CAT"
     for other in ("classify", Constant(4)):
-        with pytest.raises(permlm.SettingsError, match="--task was Constant"):
+        with pytest.raises(permlm.SettingsError, match="`task` was Constant"):
             permlm.finetune(run, LABELS, other, "tuned", steps=2)
 
 

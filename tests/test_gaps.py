@@ -135,14 +135,14 @@ def test_a_missing_sentence_does_not_copy_its_neighbour(run):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("a<mask>", {"seed": 1}, "need --samples"),
+        ("a<mask>", {"seed": 1}, "need `samples`"),
         ("a<mask>", {"samples": 0}, "samples"),
-        ("a<mask>", {"require": "ab"}, "no token .* fits .* --require"),
-        ("a<mask>", {"require": "a", "ban": "a", "samples": 2}, "no token .* fits .* --ban"),
+        ("a<mask>", {"require": "ab"}, "no token .* fits .* `require`"),
+        ("a<mask>", {"require": "a", "ban": "a", "samples": 2}, "no token .* fits .* `ban`"),
         ("a<mask>", {"ban": " "}, "need some text"),
         ("a<mask:30>", {"require": ["a", "b"]}, "limit of 256"),
         ("a<mask>", {"require": "z"}, "cannot spell 'z'"),
-        ("a<mask>", {"candidates": ["a"], "samples": 2}, "--candidate does not go with"),
+        ("a<mask>", {"candidates": ["a"], "samples": 2}, "`candidates` does not go with"),
         ("a<mask:??>", {}, "malformed gap"),
         ("ab", {"gap_mark": "□"}, "has no gap; write □"),
         ("a□", {"gap_mark": "□□"}, "one character"),

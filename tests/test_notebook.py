@@ -48,7 +48,7 @@ def test_the_example_notebook_runs_with_one_line_of_progress_for_each_run(tmp_pa
 def test_what_is_left_out_of_a_shape_follows_the_width(tmp_path, corpus, options, shape):
     config = permlm.pretrain(corpus, tmp_path / "run", **QUICK, **options).network.config
     assert (config.n_layers, config.width, config.n_heads, config.head_width, config.ff_width) == shape
-    with pytest.raises(permlm.SettingsError, match=r"`layers` was \w+, and is now 5"):
+    with pytest.raises(permlm.SettingsError, match=r"`layers` was .+, and is now 5"):
         permlm.pretrain(corpus, tmp_path / "run", **QUICK, **options | {"layers": 5})
 
 
@@ -56,7 +56,7 @@ def test_impossible_shapes_are_refused(tmp_path, corpus, run):
     for options, message in [
         ({"width": 63}, "`width` must be even"),
         ({"width": 64, "heads": 3}, "as 1, 2, 4, 8, 16, 32 do"),
-        ({"init": run, "width": 64}, "--width 64 contradicts --init"),
+        ({"init": run, "width": 64}, "`width=64` contradicts `init="),
     ]:
         with pytest.raises(permlm.SettingsError, match=message):
             permlm.pretrain(corpus, tmp_path / "run", steps=1, **options)

@@ -202,10 +202,10 @@ def test_the_demo_reports_its_loss_and_fills_gaps(tmp_path, monkeypatch, cli):
 
 
 @pytest.mark.parametrize(("rise", "warns"), [(-0.05, False), (0.002, False), (0.05, True)])
-def test_only_a_clear_rise_of_the_held_out_loss_gets_a_warning(tmp_path, capsys, rise, warns):
+def test_only_a_clear_rise_of_the_held_out_loss_gets_a_warning(tmp_path, recwarn, rise, warns):
     before, after = {"loss": 2.0}, {"loss": 2 + rise, "unigram_loss": 7.0}
     _conclude(Counters(before=before, latest=after, best=after), tmp_path, keeps_best=False)
-    assert ("is worse" in capsys.readouterr().err) == warns
+    assert any("is worse" in str(found.message) for found in recwarn) == warns
 
 
 def test_one_row_of_odd_length_trains_and_a_run_that_learns_nothing_says_so(tmp_path, corpus, cli):

@@ -84,8 +84,8 @@ def test_a_run_without_a_sound_checkpoint_does_not_overwrite_its_model(copy, who
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"lr": 0.5}, "--lr was"), ({"batch_size": 2}, "--batch-size was 4, and is now 2"), ({"seed": 1}, "--seed"),
-     ({"mem_len": 0}, "--mem-len"), ({"dropout": 0.3}, "--dropout"), ({"add_tokens": "zebra"}, "tokenizer has changed"),
+    [({"lr": 0.5}, "`lr` was"), ({"batch_size": 2}, "`batch_size` was 4, and is now 2"), ({"seed": 1}, "`seed`"),
+     ({"mem_len": 0}, "`mem_len`"), ({"dropout": 0.3}, "`dropout`"), ({"add_tokens": "zebra"}, "tokenizer has changed"),
      ({"documents": "line"}, "data has changed"), ({"valid": __file__}, "held-out data has changed")],
 )  # fmt: skip
 def test_changed_settings_are_refused_by_name(copy, whole, corpus, change, message):
@@ -118,7 +118,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(copy,
     [
         (lambda loss: loss * torch.nan, "the loss is not finite at step 7"),
         (lambda loss: loss + (loss * 0).sqrt(), "the gradient is not finite at step 7"),
-        (lambda loss: torch.empty(2**60, dtype=torch.uint8), "out of memory.*--micro-batch"),
+        (lambda loss: torch.empty(2**60, dtype=torch.uint8), "out of memory.*`micro_batch`"),
     ],
 )
 def test_a_step_that_fails_stops_before_its_update(copy, whole, corpus, monkeypatch, spoil, message):

@@ -155,9 +155,9 @@ def test_the_interval_is_wilsons():
 @pytest.mark.parametrize(
     ("rows", "text", "message"),
     [
-        ([{"a": "ab", "b": "ba"}], [], "has the columns 'a', 'b'; name the two with --text"),
-        ([{"a": "ab", "b": "ba"}], ["a"], "give --text twice"),
-        ([{"a": "ab", "b": "ba"}], ["a", "c"], "--text c: the data has no such column"),
+        ([{"a": "ab", "b": "ba"}], [], "has the columns 'a', 'b'; name the two with `text="),
+        ([{"a": "ab", "b": "ba"}], ["a"], "give `text` two columns"),
+        ([{"a": "ab", "b": "ba"}], ["a", "c"], "`text='c'`: the data has no such column"),
         ([{"good": "ab", "bad": "ba"}, {"good": "ab", "bad": ""}], [], "2: one text of the pair is empty"),
     ],
 )
