@@ -97,7 +97,7 @@ def test_the_command_gives_text_to_a_pipe_a_diff_to_a_terminal_and_keeps_columns
     assert cli(*arguments)[1] == "北京欢迎你。\n" * 2
     first, second = json_rows(cli(*arguments, "--json")[1])
     assert (first["id"], first["text"], first["corrected"], second["edits"]) == ("1", "背京欢迎你。", CHINESE[0], [])
-    assert [list(edit) for edit in first["edits"]] == [["start", "end", "old", "new", "gain"]]
+    assert [list(edit) for edit in first["edits"]] == [["start", "end", "old", "new", "gain", "kind", "alternatives"]]
     (tmp_path / "names.txt").write_text("背京\n\n", encoding="utf-8")
     assert cli(*arguments, "--protect", tmp_path / "names.txt")[1].startswith("背京")
     monkeypatch.setenv("NO_COLOR", "1")

@@ -22,7 +22,8 @@ from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.export import Format, export_model
 from permlm.formats.folder import describe, described, write_model
 from permlm.inference.arrays import write_embeddings
-from permlm.inference.correction.corrector import Correction, Corrector
+from permlm.inference.correction.corrector import Corrector
+from permlm.inference.correction.findings import Correction
 from permlm.inference.embed import Embedder, Pooling, TokenVectors
 from permlm.inference.fill import Filler
 from permlm.inference.generate import Generation, Generator

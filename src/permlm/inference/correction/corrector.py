@@ -19,9 +19,9 @@ from permlm.engine.batching import in_blocks
 from permlm.engine.engine import Engine
 from permlm.engine.requests import Choice, DecodeRequest, DecodeState, ScoringRequest, whole_distribution
 from permlm.inference.correction.confusions import COSTS, is_han
+from permlm.inference.correction.findings import Correction, Edit, Prose
 from permlm.inference.correction.passages import Passage, Unit, passages
 from permlm.merging import with_parts
-from permlm.notebook import Shown
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import WORD_CHARACTER
@@ -35,23 +35,6 @@ _AROUND, _AFTER = 2, 10  # tokens that are scored with an edit: on each side, or
 _FIRSTS = 4  # replacements that are tried for the first of two neighbours
 _SURE = 3.0  # nats by which a replacement beats its cost, past which nothing else is tried there
 _SURPRISING = -6.0  # the log-probability of a unit that no single replacement explains, below which more is tried
-
-
-@dataclass(frozen=True)
-class Edit:
-    start: int  # characters of the text as it was typed
-    end: int
-    old: str
-    new: str
-    # In nats: how much likelier this edit alone makes the text. An estimate if the number of tokens changes.
-    gain: float
-
-
-@dataclass(frozen=True)
-class Correction(Shown):
-    text: str
-    corrected: str
-    edits: list[Edit]
 
 
 class _Proposal(NamedTuple):
@@ -96,6 +79,7 @@ class Corrector:
     engine: Engine
     caution: float = 0.0
     protect: Sequence[str] = ()
+    document: str = ""  # all of it, where the texts are its paragraphs. Terms that recur in it are left alone
 
     def __post_init__(self) -> None:
         check_number("caution", self.caution, -10, 100, whole=False)
@@ -108,12 +92,14 @@ class Corrector:
         edge = f"(?:(?<!{WORD_CHARACTER})|(?!{WORD_CHARACTER}))"
         return regex.compile(rf"(?i){edge}\L<terms>{edge}", terms=terms) if terms else regex.compile("(?!)")
 
-    def __call__(self, texts: Iterable[str]) -> Iterator[Correction]:
+    def __call__(self, texts: Iterable[str | Prose]) -> Iterator[Correction]:
         unknown = UnknownTokens(self.engine.tokenizer)
-        for block in in_blocks((check_text(text, "a text") for text in texts), _BLOCK):
+        given = (text if isinstance(text, Prose) else Prose(check_text(text, "a text")) for text in texts)
+        for paragraphs in in_blocks(given, _BLOCK):
+            block = [prose.text for prose in paragraphs]
             unknown.add(block)
             edits: list[list[Edit]] = [[] for _ in block]
-            numbered = ((number, passage) for number, text in enumerate(block) for passage in self._passages(text))
+            numbered = ((number, passage) for number, x in enumerate(paragraphs) for passage in self._passages(*x))
             for some in in_blocks(numbered, _BLOCK):
                 proposals = self._proposals([passage for _, passage in some])
                 for number, passage in some:
@@ -121,9 +107,9 @@ class Corrector:
             yield from map(_correction, block, edits)
         unknown.report()
 
-    def _passages(self, text: str) -> Iterator[Passage]:
+    def _passages(self, text: str, fixed: Sequence[tuple[int, int]]) -> Iterator[Passage]:
         protected = [match.span() for match in self._protected.finditer(text, overlapped=True)]
-        return (passage for passage in passages(self.engine, text, protected) if passage.units)
+        return (passage for passage in passages(self.engine, text, [*protected, *fixed]) if passage.units)
 
     def _proposals(self, block: list[Passage]) -> list[_Proposal]:
         self._glance(block)
