@@ -1,15 +1,17 @@
 """tag: a label for each word, or labelled spans.
 
 Text is cut into units: words and punctuation marks, or characters in Chinese. Each unit is tokenised on its own, so no
-piece crosses a label's border, and its first piece carries its tag.
+piece crosses a label's border, and its first piece carries its tag. A model stores its units as a regular expression.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
+import regex
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,15 +27,18 @@ from permlm.tasks.common.chunks import Chunk, chunks_of, scheme_of, standard_tag
 from permlm.tasks.common.metrics import f1
 from permlm.tasks.common.tagged import TagExample, read_tagged, untagged
 from permlm.tasks.common.task import NO_LABEL, Item, Mistake, Prediction, Task
-from permlm.tasks.common.units import choose_units, stored_units
 from permlm.text.checks import check_text
 from permlm.text.normalise import Span
-from permlm.text.scripts import is_word_character, split_words
+from permlm.text.scripts import WORD_CHARACTER, WORD_PATTERN, is_word_character, split_words
 from permlm.training.job import TrainingBatch
 
 _UNSPOKEN = dict.fromkeys(
     map(ord, "\xad\u200e\u200f\u2060\ufeff")
 )  # invisible characters, which the tokenizer is not given
+# An invisible character is no unit. Inside a word it is part of the word, unless it is a zero-width space.
+_CHARACTER_UNITS = r"[^\s\p{Cf}]"
+_INVISIBLE = r"(?:(?!\u200b)\p{Cf})+"
+_INNER_MARK = regex.compile(rf"(?<={WORD_CHARACTER})\p{{P}}(?={WORD_CHARACTER})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +57,7 @@ class Tag(Task[TagExample, TagItem]):
         assert isinstance(model.head, TokenHead)
         self.labels = list(map(standard_tags(self.labels).__getitem__, self.labels))
         self.head, self.scheme = model.head, scheme_of(self.labels)
-        self.pattern = stored_units(self.settings.get("unit_pattern"))
+        self.pattern = _stored_units(self.settings.get("unit_pattern"))
         self._pieces = lru_cache(2**16)(self._tokenise)
 
     @classmethod
@@ -67,7 +72,7 @@ class Tag(Task[TagExample, TagItem]):
         DataError.require(
             len(labels) > 1, f"{examples[0].place} and on: every token has the tag {labels[0]!r}, a single class"
         )
-        settings = {"unit_pattern": choose_units(examples)}
+        settings = {"unit_pattern": _choose_units(examples)}
         return HeadConfig("tag", "token", labels, **cls.family_style(model), settings=settings)
 
     def inputs(self, source: Source, options: ColumnOptions) -> Iterator[TagExample]:
@@ -184,3 +189,25 @@ class Tag(Task[TagExample, TagItem]):
         right = len(true & found)
         results = {"f1": f1(right, len(found), len(true)), "precision": right / max(1, len(found))}
         return results | {"accuracy" if self.scheme == "plain" else "recall": right / max(1, len(true))}
+
+
+def _word_units(joiners: Sequence[str] = ()) -> str:
+    joint = "|".join([_INVISIBLE, *map(regex.escape, joiners)])
+    return rf"{WORD_CHARACTER}+(?:(?:{joint}){WORD_CHARACTER}+)*|{_CHARACTER_UNITS}"
+
+
+def _choose_units(examples: Sequence[TagExample]) -> str:
+    """A pattern that cuts raw text as the examples are cut: "Anglo-American" stays whole if such words do there."""
+    if all(x.words and all(end - start == 1 for start, end in x.words) for x in examples):
+        return _CHARACTER_UNITS
+    sentences = [[x.texts[0][start:end] for start, end in x.words or []] for x in examples]
+    inside = Counter(mark for words in sentences for word in words for mark in _INNER_MARK.findall(word))
+    apart = Counter(word[:1] for words in sentences for word in words[1:-1])
+    return _word_units(sorted(mark for mark, count in inside.items() if count > apart[mark]))
+
+
+def _stored_units(pattern: str | None) -> str:
+    """A model's pattern. Foreign taggers have none, and version 1's is replaced: it made invisible characters units."""
+    if pattern is None or pattern == WORD_PATTERN:
+        return _word_units()
+    return _CHARACTER_UNITS if pattern == r"\S" else pattern
