@@ -22,10 +22,10 @@ from permlm.text.vocabulary import read_tokenizer
 
 @dataclass(frozen=True)
 class Unmerged:
-    """A model for adapters to be trained over, with those that it has already."""
+    """A base model and its adapters, kept apart so that the adapters can be trained."""
 
     model: Model  # the base's weights and any other trained ones, but no adapters
-    base: Base | None = None  # None if it has no name
+    base: Base | None = None  # None for a model in memory, which no saved adapter could refer to
     frozen: Mapping[str, Tensor] = field(default_factory=dict)  # the base's weights
     adapters: Mapping[str, Tensor] = field(default_factory=dict)
     base_pretraining: Pretraining | None = None

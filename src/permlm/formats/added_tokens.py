@@ -31,7 +31,7 @@ def added_tokens(files: Folder, settings: Settings, config: Settings, n_known: i
 
 
 def with_added_tokens(definition: bytes, files: Folder, settings: Settings, config: Settings) -> bytes:
-    """With those that tokenizer.json does not hold already."""
+    """tokenizer.json, with the added tokens that it does not hold already."""
     try:
         content = json.loads(definition)
         n_known = max([len(content["model"]["vocab"]), *(token["id"] + 1 for token in content["added_tokens"])])

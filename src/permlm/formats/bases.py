@@ -1,4 +1,4 @@
-"""Keeping the base of adapters, where that base is a run: a run replaces its model whenever it trains further.
+"""Keeping a copy of an adapter's base if that base is a run, since a run replaces its model when it trains further.
 
 ADAPTER/base-model/     the run's model as the adapters were trained over it
 RUN/earlier-CHECKSUM/   the model that an earlier release left in a run. That release's adapters have no base-model/
@@ -37,14 +37,14 @@ def base_folder(adapter: Path, named: Path, sha256: str) -> Path:
 
 def keep_base(start: Unmerged, adapter: Path) -> None:
     """Give new adapters a copy of their base, unless it is a model that permlm never changes."""
-    remove(adapter / KEPT_BASE)  # of an attempt that saved nothing
+    remove(adapter / KEPT_BASE)  # left by an attempt that stopped before it saved
     source = start.base_folder
     if source and ((source / RUN_FILE).is_file() or source.name == KEPT_BASE or _is_earlier(source)):
         _copy_model(source, dict(start.frozen), adapter / KEPT_BASE)
 
 
 def keep_earlier_model(run: Path) -> None:
-    """A model that is absent, damaged or an adapter itself can be no one's base."""
+    """Copy a run's model to earlier-CHECKSUM/. One that is absent, damaged or an adapter cannot be a base: skip it."""
     with suppress(FormatError):
         weights = read_tensors(run / WEIGHTS_FILE)
         if not (kept := _earlier(run, checksum(weights))).exists():
@@ -73,14 +73,14 @@ def _copy_model(source: Path, weights: dict[str, Tensor], folder: Path) -> None:
 
 
 def model_files(files: Folder, prefix: str = "") -> list[Path]:
-    """All that one of our models is read from. Asking the hub for a file fetches it."""
+    """All the files of a permlm model. If it is on the hub, this downloads them."""
     description = files.need(prefix + MODEL_FILE)
     weights = ADAPTER_FILE if read_description(description.parent).get("base") else WEIGHTS_FILE
     return [description, *tokenizer_files(files, prefix), files.need(prefix + weights)]
 
 
 def tokenizer_files(files: Folder, prefix: str = "") -> list[Path]:
-    """None, for adapters that use their base's tokenizer."""
+    """The list is empty for adapters that use their base's tokenizer."""
     settings = files.settings(prefix + SETTINGS_FILE)
     if settings is None:
         return []

@@ -27,7 +27,7 @@ def export_model(model: Model, format: Format, out: Path) -> None:
 
 
 def _export_beside(model: Model, out: Path, draft: Path) -> None:
-    """The graph, which is to be `out`, with the tokenizer's files in the same folder."""
+    """Export to an .onnx file, and put the tokenizer's files in the same folder."""
     remove(scratch := draft.with_name(f"{draft.name}{PARTIAL}"))
     try:
         scratch.mkdir()

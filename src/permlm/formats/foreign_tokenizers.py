@@ -67,7 +67,7 @@ def _of_encoder(
     """`usual` is the tokenizer with the special tokens that the spellings suggest, which are mostly right."""
     has_segments = family.architecture.get("n_segments") != 0
     is_usual = templates == usual.templates or (not has_segments and templates.tokens() == usual.templates.tokens())
-    if "permlm" in config and not templates.before + templates.after:  # earlier releases exported some without one
+    if "permlm" in config and not templates.before + templates.after:  # earlier releases exported no template
         is_usual = True
     roles = {role: settings.values.get(f"{role}_token") for role in ("mask", "pad")}
     roles["unknown"] = _unknown(usual) or settings.values.get("unk_token")
@@ -111,7 +111,7 @@ def _of_decoder(
 
 
 def _spelling(tokenizer: Tokenizer, token: Any) -> str | None:
-    """Of an id in the model's settings, or of the first of several."""
+    """The spelling of a token id from the model's settings, or of the first in a list of ids."""
     token = token[0] if isinstance(token, list) and token else token
     return tokenizer.piece(token) if isinstance(token, int) and 0 <= token < tokenizer.vocab_size else None
 
@@ -122,7 +122,7 @@ def _unknown(tokenizer: JsonTokenizer) -> str | None:
 
 
 def _in_vocabulary(kept: dict[str, Any], tokenizer: JsonTokenizer) -> dict[str, Any]:
-    """Without the tokens that transformers would add, and for which the embedding may have no row."""
+    """The settings without tokens that the vocabulary lacks. transformers would add them, with no embedding row."""
 
     def is_known(spelling: str | None) -> bool:
         return spelling is None or tokenizer.backend.token_to_id(spelling) is not None

@@ -12,7 +12,7 @@ from permlm.settings import check_number
 from permlm.storage import fields_of
 
 GENERATION_FILE = "generation_config.json"
-# Those that older folders have in config.json.
+# The generation settings that older folders keep in config.json.
 IN_MODEL_CONFIG = """
     max_length max_new_tokens min_length min_new_tokens do_sample temperature top_k top_p typical_p early_stopping
     num_beams num_beam_groups num_return_sequences *_penalty *no_repeat_ngram_size bad_words_ids *suppress_tokens
@@ -60,7 +60,7 @@ class GenerationConfig:
             listed = [found] if isinstance(found := settings.get(key), int) else found or []
             for token in listed:
                 check_number(key, token, -math.inf)
-            return frozenset(token for token in listed if 0 <= token < vocab_size)  # no other can be written
+            return frozenset(token for token in listed if 0 <= token < vocab_size)  # others are never generated
 
         with fields_of(Path(GENERATION_FILE)):
             numbers = {key: settings[key] for key in _BOUNDS if settings.get(key) is not None}

@@ -1,7 +1,7 @@
 """A model on the Hugging Face hub. Each file is fetched into the Hugging Face cache when it is first asked for.
 
-A model is read in up to two ways. If the cache has some of it, the hub gets a few seconds to answer, and the cache
-serves if it does not. If that gives no model, the hub is waited for, and any file that it fails to send is an error.
+There are up to two attempts. If the cache has some of the model, the hub gets a few seconds to answer, and the cache
+is used if it does not. If that fails, permlm waits for the hub, and any file that it does not send is an error.
 """
 
 import errno
@@ -50,7 +50,7 @@ class _NoSuchRevision(HubError):
 class Hub(Folder):
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
-        self.commit: str | None = None  # that the revision stands for; known once a file has been found
+        self.commit: str | None = None  # which the revision points to; known once a file has been found
 
     def __str__(self) -> str:
         return self.name + (f" at revision {self.revision}" if self.revision else "")
@@ -127,7 +127,7 @@ class _CachedHub(Hub):
         self._unknown: list[str] = []  # the files of which neither the hub nor the cache says whether they exist
 
     def first(self, *names: str) -> Path | None:
-        """Whoever cached a later one of these files found no earlier one, so those do not count as unknown."""
+        """If a later name is cached, the earlier ones were missing at its download, so they do not count as unknown."""
         n_unknown = len(self._unknown)
         if path := super().first(*names):
             del self._unknown[n_unknown:]
@@ -174,7 +174,7 @@ def _cached_revisions(name: str, revision: str | None, any_revision: bool) -> It
 
 
 def _ask_about(model: str, name: str, revision: str | None) -> Exception | None:
-    """The error, if the hub gives one. The client's own timeout leaves out the DNS, and holds anew for each address."""
+    """The error, if any. It runs in a thread: the client's timeout leaves out DNS, and restarts for each address."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()

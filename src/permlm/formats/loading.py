@@ -38,7 +38,7 @@ T = TypeVar("T")
 Place = Path | Hub
 
 _READY = Path(__file__).parent.parent / "ready"  # the models that come with permlm
-_LEAST_USED = 0.9  # of an embedding's rows. Models pad theirs to a round number, but by less
+_LEAST_USED = 0.9  # the share of embedding rows that a tokenizer should fill; padding to a round number takes less
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _FILE_ENDINGS = (".zip", ".json", ".model", ".index", ".txt", ".safetensors", ".bin")
 
@@ -52,7 +52,7 @@ def load_model(name: str, revision: str | None = None) -> Model:
 
 
 def load_unmerged(name: str, revision: str | None, rank: int, out: Path, sha256: str | None) -> Unmerged:
-    """For training adapters of this rank into `out`: more of those that the model has, or new ones over all of it.
+    """Load a model to train adapters into `out`. Its own adapters are continued; otherwise it becomes the base.
 
     A run that resumes gives its base's `sha256`, and gets those weights even if the base has been trained further.
     """
@@ -137,7 +137,7 @@ def _read_local(path: Path) -> Model:
 
 
 def _read_adapters(folder: Place, name: str) -> Unmerged | None:
-    """With their base. None if the model has no adapters."""
+    """The adapters and their base. None if the model has no adapters."""
     if isinstance(folder, Hub) or not (folder / MODEL_FILE).is_file():
         return None
     if not (description := read_description(folder)).get("base"):

@@ -24,7 +24,7 @@ from permlm.storage import write_json
 
 FORMAT_VERSION = 1  # of task.json
 _TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.15
-_INT8_ARITHMETIC = 4  # an `accuracy_level`
+_INT8_ARITHMETIC = 4  # ONNX Runtime's `accuracy_level` for int8 inputs
 _N_STARTS = 5
 _LARGEST_FILE = 1.8e9  # protobuf's limit is 2 GB; larger weights go into a file of their own
 
@@ -65,7 +65,7 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     in_int8 = model.dtype == torch.int8
-    # A plain twin on the CPU, which shares the weights where it can. The caller's model is left as it is.
+    # A copy without kernels on the CPU, which shares the weights where it can. The caller's model is left as it is.
     model = rebuilt(model, model.network.config, {name: weight.cpu() for name, weight in model.weights().items()})
     graph, longest = _Graph(model).eval(), model.network.config.position_limit
     example = _inputs(model, 2, min(7, longest or 7))
@@ -108,7 +108,7 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
 
 
 def _tidy(path: Path, inputs: dict[str, Tensor]) -> None:
-    """Drop the exporter's notes, which hold local paths. A network with no segments takes them, but needs none."""
+    """Drop the exporter's notes, which hold local paths. Without segments, add `token_type_ids` as an unused input."""
     onnx = import_extra("onnx", "onnx")
     proto = onnx.load(path, load_external_data=False)
     graph = proto.graph

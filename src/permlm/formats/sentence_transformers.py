@@ -80,7 +80,7 @@ def _settings(files: Folder, name: str) -> StrictSettings:
 
 
 def _module_name(kind: str) -> str:
-    """A module from any other package keeps its whole name, so that it is never taken for one of the same name."""
+    """A class's short name. One from another package keeps its full name, so that it never passes for a known one."""
     return kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
 
 

@@ -1,4 +1,4 @@
-"""Another library's settings, none of which may be passed over unless it is known to be harmless."""
+"""Reading another library's settings strictly: one that permlm ignores is refused, unless known to be harmless."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -29,7 +29,7 @@ class StrictSettings(Mapping[str, Any]):
         """`key = value` for each setting that was never looked up and may change a result.
 
         `harmless` lists keys, with * as a wildcard, and `neutral` has the one value at which each of its keys does
-        nothing. A null is a setting that was not made, and a key that starts with _ is a note for its writer.
+        nothing. Nulls, and keys that start with _, are always ignored.
         """
         return [
             f"{key} = {_brief(value)}"

@@ -33,7 +33,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> str:
-    """Of the numbers alone, so that it holds whichever file format they came from."""
+    """Of the names and numbers alone, so that it does not depend on the file format that they came from."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())

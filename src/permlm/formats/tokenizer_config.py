@@ -52,7 +52,7 @@ _HARMLESS = " ".join(
         "model_max_length max_len max_length stride truncation* padding* pad_to_multiple_of pad_token_type_id",
         "name_or_path *_file is_local local_files_only backend use_fast from_slow processor_class vocab_size",
         "clean_up_tokenization_spaces* errors trim_offsets",  # they change no id
-        "legacy",  # of the text after a special token, and permlm finds none inside a text
+        "legacy",  # it affects text after a special token, and permlm looks for none inside a text
         "use_default_system_prompt response_schema response_template tool_parser_type",  # of chats
     ]
 )
@@ -87,7 +87,7 @@ class TokenizerConfig:
     def applied_to(self, definition: bytes, finds_markers: bool) -> bytes:
         """tokenizer.json as the settings change it. Its bytes, and so its fingerprint, change only if they must.
 
-        With `finds_markers`, those that a user added as special tokens, such as [E1], are found in a text.
+        With `finds_markers`, special tokens that a user added, such as [E1], are recognised inside a text.
         """
         try:
             content = json.loads(definition)
@@ -136,7 +136,7 @@ class TokenizerConfig:
         return templates if "token_type_ids" in self.values.get("model_input_names", []) else templates.in_one_segment()
 
     def kept(self) -> dict[str, Any]:
-        """What permlm has no use for, but an export must hand on."""
+        """The settings that permlm does not use, but must write again in an export."""
         named = {key: value for key, value in self.given.items() if key.endswith("_token") and isinstance(value, str)}
         # Qwen has no start token, which a chat template may ask about.
         kept: dict[str, Any] = {"bos_token": None} if self.given.get("bos_token", "") is None else {}

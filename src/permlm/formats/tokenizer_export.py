@@ -63,7 +63,7 @@ def write_foreign_tokenizer(model: Model, folder: Path) -> None:
 
 
 def pad_token_id(model: Model) -> int:
-    """A decoder's own pad token, which permlm has no use for, is among the settings that it hands on."""
+    """A decoder's original pad token, if the settings that were kept for export name one; otherwise ours."""
     tokenizer, spelling = model.tokenizer, model.tokenizer_config.get("pad_token")
     own = tokenizer.backend.token_to_id(spelling) if spelling and isinstance(tokenizer, JsonTokenizer) else None
     return tokenizer.special.pad if own is None else own

@@ -111,7 +111,7 @@ def _read_network(files: Folder, tokenizer: Tokenizer) -> tuple[Model, Path, dic
         config = replace(config, tied_biases=bool(ours.get("tied_biases")) and _biases_agree(tensors))
         pretraining = Pretraining(**ours["pretraining"]) if ours else family.pretraining(config, settings)
         head, conversion = _read_head(family, architecture, settings, tensors), ours.get("conversion", {})
-        if ours.get("has_extras") and not files.find(EXTRAS_FILE):  # transformers has saved it again
+        if ours.get("has_extras") and not files.find(EXTRAS_FILE):  # re-saved by transformers, which drops that file
             conversion, pretraining = {}, family.pretraining(config, settings)
         elif ours.get("has_extras"):
             tensors |= read_tensors(files.need(EXTRAS_FILE))
@@ -135,7 +135,7 @@ def _architecture(settings: dict[str, Any]) -> str:
 def _check_left_over(
     tensors: dict[str, Tensor], model: Model, family: Family, settings: dict[str, Any], source: Path
 ) -> None:
-    """Each must be a copy of a weight, part of a head that the model is opened without, or known to be harmless."""
+    """Refuse an unused tensor, unless it copies a tied weight, is part of a head that was left out, or is harmless."""
     config, weights, harmless = model.network.config, model.weights(), family.harmless_tensors
     tied = {family.output_matrix: _EMBEDDING, family.output_matrix.replace(".weight", ".bias"): "network.head.bias"}
     tied = {theirs: ours for theirs, ours in tied.items() if ours in weights}
@@ -177,7 +177,7 @@ def _reads_before_pad(model: Model, pad: Any) -> bool:
 
 
 def _with_stored_heads(model: Model, family: Family, tensors: dict[str, Tensor], source: Path) -> Model:
-    """Without a head that `architectures` names and the weights lack. transformers would draw a random one."""
+    """Drop any head that `architectures` names but the weights lack. transformers would give it random weights."""
     config, head = model.network.config, None if model.head is None else model.head.config
     names = {name: family.their_name(name, head) or name for name in model.weights()}
     for prefixes, title in (("task.", "task's head"), (("network.head.", _QUERY_START), "language-model head")):
@@ -189,7 +189,7 @@ def _with_stored_heads(model: Model, family: Family, tensors: dict[str, Tensor],
 
 
 def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Path, dict[str, Tensor]]:
-    """Under the names that `Family.their_name` gives."""
+    """The weights' file, and its tensors under the names that `Family.their_name` gives."""
     path = files.need(*WEIGHT_FILES)
     shards = [path]
     if path.suffix == ".json":

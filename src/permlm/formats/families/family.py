@@ -71,7 +71,9 @@ class Family(ABC):
     }
     optional: ClassVar[dict[str, tuple[str, Any]]] = {}  # each key with its default
     activation: ClassVar[tuple[str, str]] = ("hidden_act", "gelu")  # its key and its default
-    pads_left: ClassVar[bool] = False  # in transformers, whose heads then take the last token
+    pads_left: ClassVar[bool] = (
+        False  # whether transformers pads on the left, so that its heads can take the last token
+    )
     tokenizer_class: ClassVar[str]  # where the folder names none
     # What its folders may hold besides the settings that `read_config` looks up and the tensors that we name. Anything
     # else is refused. These are lists of names, with * as a wildcard.
@@ -82,10 +84,10 @@ class Family(ABC):
     body: ClassVar[str]  # the prefix of the encoder's tensors in a model with a head
     output_matrix: ClassVar[str]  # if it is tied, it must equal the token embedding where it is stored at all
     finetuning_dropout: ClassVar[float] = 0.1  # if the model has none
-    # Their modules that hold several of ours, one below another. While it is apart, the first is named `module#0`.
+    # Their modules that concatenate several of ours, and how many. The parts are named `module#0`, `module#1`, …
     fused: ClassVar[dict[str, int]] = {}
     span_output: ClassVar[str] = "qa_outputs"  # gives start and end at once
-    # From our names to theirs. "{}" stands for a layer's number, and a name covers all that lie below it.
+    # From our names to theirs. "{}" stands for a layer's number, and a module's name covers all its weights.
     body_names: ClassVar[dict[str, str]]
     lm_names: ClassVar[dict[str, str]]
 

@@ -42,7 +42,7 @@ class ModernBert(Family):
         [
             "classifier_pooling",  # read with the head
             "position_embedding_type layer_norm_eps",  # published, but never read by transformers
-            "deterministic_flash_attn reference_compile repad_logits_with_grad sparse_pred*",  # of speed
+            "deterministic_flash_attn reference_compile repad_logits_with_grad sparse_pred*",  # these affect only speed
         ]
     )
     class_prefix = "ModernBert"

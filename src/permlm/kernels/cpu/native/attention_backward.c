@@ -149,7 +149,7 @@ static void head_back(const Attention *a, const Gradients *grads, long row, long
     }
 }
 
-// False if there was no memory for the workshops.
+// False if there was no memory for the threads' scratch space.
 int attend_back(const Attention *a, const Gradients *grads, int n_threads) {
     long width = a->head_width, n_keys = a->n_keys;
     long lines = workspace_lines(a) + 3 * copy_lines(n_keys, width) + 2 * n_keys + 2 * width + sums_lines(a);

@@ -9,7 +9,7 @@
 #define FEW_ROWS 128
 #define VERY_FEW_ROWS 4
 #define STRIP 32          // rows of W, whose panels stay in a core's own cache
-#define BLOCK (3 << 20)   // so many numbers pass by a strip at most, and stay in the shared cache for the next
+#define BLOCK (3 << 20)   // the most numbers that one strip multiplies, so that they stay cached for the next strip
 #define TASKS_A_THREAD 8  // so that a slow core can do fewer
 
 INLINE Matrix weight_rows(const Weights *w, long first) { return (Matrix){w->exact + first * w->depth, w->depth, 1}; }

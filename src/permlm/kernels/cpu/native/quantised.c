@@ -19,7 +19,7 @@ typedef struct {
         int8_t values[DEPTH_BLOCK];
         int quads[DEPTH_BLOCK / 4];
     };
-    int start;  // of a sum, which takes WEIGHT_ZERO out again
+    int start;  // the first value of each sum, which cancels the added WEIGHT_ZERO
     float scale;
     // A row has fewer outliers than blocks, so block n also holds its n-th one. An outlier of 0 ends that list.
     int column;

@@ -237,7 +237,7 @@ INLINE Bits scrambled(Bits x) {
     return x ^ x >> 16;
 }
 
-// Zeroes a share of the weights. Which is a hash of the seed and their place, so the backward pass needs no mask kept.
+// Dropout. A hash of the seed and each weight's index picks those to zero, so the backward pass needs no stored mask.
 static void drop(const Attention *a, const Group *g, Line *weights) {
     const Bits lanes = (Bits)LANE_NUMBERS;
     uint32_t query = (g->row * a->n_heads + g->head) * a->n_queries + g->first_query;
