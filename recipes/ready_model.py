@@ -3,7 +3,7 @@
     python recipes/ready_model.py english corpus-en/train-*.txt novels/train.txt
     python recipes/ready_model.py chinese corpus-zh/train-*.txt
 
-By default a run takes about as many steps as the shipped model did, which is hours on a CPU. The same command
+By default a run takes half as many steps as the shipped model did, which is still hours on a CPU. The same command
 resumes it, and `torchrun` spreads it over several processes. For `chinese`, run recipes/finish_chinese.py afterwards.
 
 The new adapters replace those in src/permlm/ready/NAME. Measure them, and rewrite the README.md there.
@@ -34,9 +34,9 @@ MODELS = {
         "teacher": "HuggingFaceTB/SmolLM2-135M",
         "teacher_share": 0.8,
         "gap_share": 0.15,
-        "steps": 2400,
+        "steps": 1200,
     },
-    "chinese": {"init": "google-bert/bert-base-chinese", "teacher_share": 0.5, "gap_share": 0.8, "steps": 900},
+    "chinese": {"init": "google-bert/bert-base-chinese", "teacher_share": 0.5, "gap_share": 0.8, "steps": 450},
 }
 
 
@@ -51,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=MODELS)
     parser.add_argument("corpus", nargs="+")
-    parser.add_argument("--steps", type=int, help="default: 2400 for english, 900 for chinese")
+    parser.add_argument("--steps", type=int, help="default: 1200 for english, 450 for chinese")
     parser.add_argument("--precision", help="bf16 on a GPU or a CPU that has it; int8 on other x86 CPUs")
     parser.add_argument("--out", type=Path, help="the run's folder; default: runs/NAME")
     args = parser.parse_args()
