@@ -31,6 +31,7 @@ class PretrainConfig:
     training: TrainingConfig
     lora: int | None
     dropout: float | None  # as it was given
+    is_new: bool  # there is no --init
     warm_starts: bool  # the network is new, and the recipe is `fast`
     fixed: dict[str, Any]  # what a resumed run must keep, under the names of the flags
     is_small_corpus: bool = False
@@ -54,14 +55,14 @@ class PretrainConfig:
             **training.fixed(),
         }
         mix, warm_starts = _mix(options, network, recipe), not earlier and options.recipe != "paper"
-        return cls(network, recipe, mix, training, options.lora, options.dropout, warm_starts, fixed)
+        return cls(network, recipe, mix, training, options.lora, options.dropout, not earlier, warm_starts, fixed)
 
     def fitted(self, tokenizer: Tokenizer, n_tokens: int, run: Run) -> Self:
         """With what depends on the text, to which the run is then bound."""
         network, has_length = self.network, self.training.steps or self.training.epochs
         is_small = self.warm_starts and not has_length and n_tokens < _SMALL_CORPUS
         is_small = run.choose("small corpus", is_small)
-        if not self.fixed["init"]:
+        if self.is_new:
             mask_id = tokenizer.special.mask if network.query_start == "mask" else network.mask_id
             network = run.continuing(replace(network, vocab_size=tokenizer.vocab_size, mask_id=mask_id))
         if is_small and self.dropout is None:

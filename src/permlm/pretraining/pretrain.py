@@ -66,11 +66,9 @@ def pretrain(
             order = config.recipe.order
             run.bind(config.fixed | {"order function": order and order.fingerprint(config.recipe.seq_len)})
 
-            tokenizer = (
-                earlier.tokenizer if earlier else load_tokenizer(options.tokenizer) if options.tokenizer else None
-            )
+            tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
             tokens = RunTokens(run, options, vocab_size=32_000 if config.network.width > 256 else DEFAULT_VOCAB_SIZE)
-            store, valid_store = tokens.stores(corpus, valid, tokenizer)
+            store, valid_store = tokens.stores(corpus, valid, earlier.tokenizer if earlier else tokenizer)
             config.recipe.require_text(len(store.tokens))
             data = Data.of(store, valid_store)
             config = config.fitted(data.tokenizer, len(data.training), run)
