@@ -32,6 +32,7 @@ def public_functions():
         *methods,
         *of_tokenizer,
         permlm.Results.to_frame,
+        *(getattr(permlm.Document, name) for name in ("place", "to_bytes", "diff", "write", "protect")),
         Network.forward,
         Network.logits,
         permlm.Memory.empty,
@@ -73,6 +74,7 @@ def workspace(tmp_path_factory, run, corpus):
         shutil.copytree(corpus.parent, "texts")
         shutil.copy(TESTS / "stored/v1/labels.csv", "reviews.csv")
         Path("sentences.txt").write_text("The cat drinks milk.\nThe owl hunts mice.\n")
+        Path("notes.md").write_text("# Notes\n\nThe *cat* drinks mikl.\n")
         classifier = permlm.load(TESTS / "stored/v1/classifier")
         yield {"permlm": permlm, "torch": torch, "lm": permlm.load("run"), "classifier": classifier}
 

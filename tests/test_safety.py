@@ -232,6 +232,8 @@ def test_a_model_can_be_pickled_and_copied(tmp_path, run, source):
         "predict CLASSIFIER LABELS --out @",
         "score @ TEXT",
         "score MODEL @",
+        "correct MODEL @",
+        "correct MODEL @ --write",
         "embed MODEL @ --out new",
         "embed MODEL TEXT --per-token --out @",
         "export MODEL --format transformers --out @",

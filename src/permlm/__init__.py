@@ -20,6 +20,7 @@ from permlm.errors import (
 if TYPE_CHECKING:
     from permlm.api import (
         Batch,
+        Document,
         LanguageModel,
         Memory,
         Results,
@@ -42,6 +43,7 @@ __all__ = [
     "Batch",
     "CancelledError",
     "DataError",
+    "Document",
     "FormatError",
     "HubError",
     "LanguageModel",

@@ -65,7 +65,17 @@ def _cells(result: Any) -> dict[str, str]:
     own = getattr(result, "result", result)
     if marks := getattr(own, "words", None) or getattr(own, "edits", None):
         cells["text"] = with_parts(columns["text"], map(_marked, marks), text_html)
+    if hasattr(own, "suggestions"):
+        cells["edits"], cells["suggestions"] = _findings_html(own.edits), _findings_html(own.suggestions)
     return cells
+
+
+def _findings_html(findings: Iterable[Any]) -> str:
+    def described(edit: Any) -> str:
+        wordings = " or ".join(f"“{new}”" for new in (edit.new, *edit.alternatives) if new != edit.old)
+        return text_html(f"{edit.kind}: “{edit.old}”" + f" → {wordings}" * bool(wordings))
+
+    return "<br>".join(map(described, findings))
 
 
 def _marked(part: Any) -> tuple[int, int, str]:

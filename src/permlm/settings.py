@@ -22,6 +22,7 @@ MAX_RANK = 1024
 Size = Literal["tiny", "small", "base", "large"]
 TaskName = Literal["choice", "classify", "multilabel", "qa", "regress", "tag"]
 LayoutName = Literal["conll", "fasta", "fasttext", "json", "lines", "parquet", "table", "xlsx"]
+DocumentLayout = Literal["text", "lines", "markdown", "latex", "html", "subtitles"]
 
 # The lowest and highest value of each number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -150,6 +151,12 @@ class ReadOptions(Options):
     """Whether a table's first row names its columns. Default: by its content."""
     quotes: bool | None = None
     """Whether double quotes in a CSV or TSV enclose cells, or are part of the text. Default: by its content."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentOptions(ReadOptions):
+    layout: Literal[DocumentLayout, LayoutName] | None = None  # type: ignore[assignment]
+    """Of the input files. text joins wrapped lines; lines does not. Default: by name, or else by content."""
 
 
 @dataclass(frozen=True, kw_only=True)

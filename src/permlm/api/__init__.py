@@ -4,6 +4,7 @@ In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one,
 """
 
 from permlm.api.arguments import Texts
+from permlm.api.document import Document
 from permlm.api.files import Row, read_lines, write_predictions, write_scores, write_word_scores
 from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
@@ -14,6 +15,7 @@ from permlm.model.memory import Memory
 
 __all__ = [
     "Batch",
+    "Document",
     "LanguageModel",
     "Memory",
     "Results",

@@ -1,5 +1,6 @@
 """A model that is ready to use."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, tee
 from pathlib import Path
@@ -10,10 +11,16 @@ import torch
 from torch import Tensor
 
 from permlm.api.arguments import PathLike, RowsInMemory, are_rows, listed, source, sources, taken, texts_given
+from permlm.api.document import Document
 from permlm.api.files import Row
 from permlm.api.results import Results
 from permlm.data.pairs import read_pairs
+from permlm.data.reader import layouts
+from permlm.data.textfile import TextFile
 from permlm.data.texts import InputText, input_texts, texts_to_score
+from permlm.documents.files import DocumentFile, document_format, format_of
+from permlm.documents.proofreader import Findings, Proofreader
+from permlm.documents.wordlist import terms_for
 from permlm.engine.engine import Engine
 from permlm.engine.model import Model
 from permlm.engine.requests import ScoringRequest, StatesRequest, whole_distribution
@@ -35,7 +42,15 @@ from permlm.inference.score_rows import Totals, score_rows
 from permlm.messages import arg, note, say, summed_reports
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
-from permlm.settings import ColumnOptions, EvaluateOptions, ReadOptions, require_known
+from permlm.settings import (
+    ColumnOptions,
+    DocumentLayout,
+    DocumentOptions,
+    EvaluateOptions,
+    ReadOptions,
+    check_choice,
+    require_known,
+)
 from permlm.storage import new_output
 from permlm.tasks.common.registry import distinct_texts, evaluate_task, predict_file, task_of
 from permlm.tasks.common.task import Prediction
@@ -309,21 +324,50 @@ class LanguageModel:
         return Results(found[0]) if isinstance(text, str) else Results(map(Results, found))
 
     def correct(
-        self, texts: str | Iterable[str], *, caution: float = 0.0, protect: str | Iterable[str] = ()
+        self,
+        texts: str | Iterable[str],
+        *,
+        caution: float = 0.0,
+        protect: str | Iterable[str] = (),
+        layout: DocumentLayout | None = None,
     ) -> Correction | Results[Correction]:
-        """Mend the spelling of English or Chinese. Gives the `corrected` text and the `edits`.
+        """Proofread English or Chinese. Gives the `corrected` text, the `edits` made in it, and other `suggestions`.
 
         Args:
-            texts: One text or many, of any length.
+            texts: One text or many, of any length. Only their prose is checked, and never code, addresses or markup.
             caution: Each edit must gain this many nats more than usual. Below 0, more is changed.
             protect: Names and terms to leave alone.
+            layout: "text", "lines", "markdown", "latex", "html" or "subtitles". By default what each text shows.
 
         Example:
             >>> lm.correct("The cat drinks mikl.", caution=-5).corrected
             'The cat drinks milk.'
         """
-        corrections = Results(Corrector(self._engine, caution, listed(protect))(texts_given(texts)))
+        corrections = Results(self._proofreader(caution, protect, layout).texts(texts_given(texts), layout))
         return corrections[0] if isinstance(texts, str) else corrections
+
+    def correct_stream(
+        self,
+        text: str,
+        *,
+        caution: float = 0.0,
+        protect: str | Iterable[str] = (),
+        layout: DocumentLayout | None = None,
+    ) -> Iterator[Findings]:
+        """`correct` for one text, a paragraph at a time. Each has its `start`, `end`, `edits` and `suggestions`.
+
+        Args:
+            text: A whole document. All offsets count its characters, markup included.
+            caution: As for `correct`.
+            protect: As for `correct`.
+            layout: As for `correct`.
+
+        Example:
+            >>> found = lm.correct_stream("<h1>The cat</h1><p>The cat drinks mikl.", caution=-5, layout="html")
+            >>> [[(edit.start, edit.new) for edit in paragraph.edits] for paragraph in found]
+            [[], [(34, 'milk')]]
+        """
+        return self._proofreader(caution, protect, layout).stream(text, layout)
 
     def correct_file(
         self,
@@ -334,12 +378,12 @@ class LanguageModel:
         text: str | None = None,
         **options: Any,
     ) -> Iterator[Row[Correction]]:
-        """`correct` for each line or row of a file of any size.
+        """`correct` for each line of a document, or each row of a table. For a document, the iterator is a `Document`.
 
         Args:
             path: A file in any layout, "-" for standard input, or rows in memory.
             caution: As for `correct`.
-            protect: As for `correct`.
+            protect: As for `correct`. The terms in the nearest .permlm-words.txt are added.
             text: The column of a table that holds the text. By default the likeliest.
             **options: `encoding`, `layout`, `header` and `quotes`, as the flags.
 
@@ -347,9 +391,46 @@ class LanguageModel:
             >>> [row.result.edits for row in lm.correct_file("sentences.txt")]
             [[], []]
         """
-        rows, again = tee(input_texts(source(path), ReadOptions.of(options), text))
-        corrections = Corrector(self._engine, caution, listed(protect))(row.text for row in rows)
+        given, reading = source(path), DocumentOptions.of(options)
+        place = Path(os.path.expanduser(given) if isinstance(given, str) else "-")
+        proofreader = self._proofreader(caution, [*listed(protect), *terms_for(place)])
+        if isinstance(given, str):
+            given = TextFile(place, reading.encoding)
+            is_rows = (text and not reading.layout) or (given.is_pipe and reading.layout == "lines")
+            if not is_rows and (format := format_of(given, reading)):
+                return Document(document := DocumentFile(given, format), proofreader.file(document))
+        SettingsError.require(reading.layout in (None, *layouts()), f"{arg('layout', reading.layout)} needs a file")
+        rows, again = tee(input_texts(given, reading, text))
+        corrections = proofreader.texts(row.text for row in rows)
         return (Row(row.text, row.fields, found, row.column) for found, row in zip(corrections, again, strict=True))
+
+    def correct_document(
+        self, path: PathLike, *, caution: float = 0.0, protect: str | Iterable[str] = (), **options: Any
+    ) -> Document:
+        """Proofread the prose of plain text, Markdown, LaTeX, HTML or subtitles. The file changes only with `write`.
+
+        Args:
+            path: A file, or "-" for standard input.
+            caution: As for `correct`.
+            protect: As for `correct_file`.
+            **options: `encoding` and `layout`, as the flags.
+
+        Example:
+            >>> [edit.new for edit in lm.correct_document("notes.md", caution=-5).edits]
+            ['milk']
+        """
+        reading = DocumentOptions.of(options)
+        file = TextFile(Path(os.path.expanduser(path)), reading.encoding)
+        proofreader = self._proofreader(caution, [*listed(protect), *terms_for(file.path)])
+        document = DocumentFile(file, document_format(file, reading))
+        return Document(document, list(proofreader.file(document)))
+
+    def _proofreader(self, caution: float, protect: str | Iterable[str], layout: str | None = None) -> Proofreader:
+        check_choice("layout", "text" if layout is None else layout, DocumentLayout)
+        corrector = Corrector(self._engine, caution, terms := listed(protect))  # which refuses bad arguments at once
+        return Proofreader(
+            lambda document: Corrector(self._engine, caution, terms, document) if document else corrector
+        )
 
     def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
         """The text that follows the prompt. It is greedy unless `temperature`, `top_k`, `top_p` or `seed` is given.

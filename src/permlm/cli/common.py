@@ -25,6 +25,7 @@ Text = Annotated[
     str, Parameter(allow_leading_hyphen=True, help="The text, or - for one text a line of standard input.")
 ]
 Input = Annotated[str, Parameter(allow_leading_hyphen=True, help="A file, or - for standard input.")]
+Switch = Annotated[bool, Parameter(negative=())]
 Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print one JSON object a line.")]
 Encoding = Annotated[str | None, Parameter(help="Of the input. Default: UTF-8, or the best guess.")]
 TextColumn = Annotated[str | None, Parameter(help="The column of text, by name or by number from 1.")]

@@ -1,6 +1,5 @@
-"""The commands that judge texts: score them, compare them in pairs, and correct them."""
+"""The commands that judge texts: score them, and compare them in pairs."""
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain, islice
@@ -15,6 +14,7 @@ from permlm.cli.common import (
     Input,
     Json,
     Model,
+    Switch,
     TextColumn,
     beside,
     given,
@@ -23,13 +23,12 @@ from permlm.cli.common import (
     print_columns,
     print_json,
 )
-from permlm.cli.paint import diff, has_colour, shaded
+from permlm.cli.paint import has_colour, shaded
 from permlm.errors import SettingsError
 from permlm.messages import say
 from permlm.settings import LoadOptions, ReadOptions
 
 Method = Literal["forward", "backward", "random", "pseudo"]
-Switch = Annotated[bool, Parameter(negative=())]
 End = Annotated[
     bool | None,
     Parameter(help="Also score that the text ends, if the model has learned that. Default: not after a context."),
@@ -148,38 +147,4 @@ def pairs(
             print_columns(f"{row.accuracy:.1%}", f"{row.low:.1%}-{row.high:.1%}", row.n_pairs, row.group or "all")
 
 
-def correct(
-    model: Model,
-    input: Input,
-    /,
-    *,
-    caution: float = 0.0,
-    protect: Path | None = None,
-    text: TextColumn = None,
-    json: Json = False,
-    reading: Flags[ReadOptions] = None,
-    options: Flags[LoadOptions] = None,
-) -> None:
-    """Mend the spelling of English or Chinese. A terminal shows a diff; a file or a pipe gets the corrected texts.
-
-    Example: permlm correct english sentences.txt --caution 2
-
-    Args:
-        caution: Each edit must gain this many nats more than usual. Below 0, more is changed.
-        protect: A file of names and terms to leave alone, one a line.
-    """
-    terms, n_edits = list(permlm.read_lines(protect)) if protect else [], 0
-    for row in open_model(model, options).correct_file(
-        input, caution=caution, protect=terms, text=text, **given(reading)
-    ):
-        result, n_edits = row.result, n_edits + len(row.result.edits)
-        if json:
-            print_json(beside(row, asdict(result)))
-        elif sys.stdout.isatty():
-            print(diff(result.text, result.edits), *(f"\t{edit.gain:+.1f}" for edit in result.edits), sep="")
-        else:
-            print(result.corrected)
-    say(f"Made {n_edits:,} edit(s)")
-
-
-COMMANDS: list[Callable[..., None]] = [score, pairs, correct]
+COMMANDS: list[Callable[..., None]] = [score, pairs]

@@ -11,14 +11,14 @@ from itertools import pairwise
 from cyclopts import App, CycloptsError, Group, Parameter
 
 import permlm
-from permlm.cli import judge, study, train, use
+from permlm.cli import correct, judge, study, train, use
 from permlm.cli.help import grouped_help, pretrain_help
 from permlm.errors import PermlmError, SettingsError
 from permlm.messages import ON_COMMAND_LINE, printable
 
 _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
-_LISTINGS = [*use.COMMANDS, *judge.COMMANDS]
+_LISTINGS = [*use.COMMANDS, *judge.COMMANDS, *correct.COMMANDS]
 _COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS]
 _GROUPS = {
     "Use a model": "fill score correct pairs generate embed",
@@ -39,7 +39,7 @@ def build_app() -> App:
             consume_multiple=1, negative_iterable=(), negative_none=(), json_list=False, json_dict=False
         ),
         suppress_keyboard_interrupt=False,
-        result_action="return_none",
+        result_action="return_value",
     )
     commands = {command.__name__: command for command in _COMMANDS}
     for number, (title, names) in enumerate(_GROUPS.items()):
@@ -67,23 +67,23 @@ def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command, and give its exit status."""
-    app, outside = build_app(), ON_COMMAND_LINE.set(True)
+    app, outside, status = build_app(), ON_COMMAND_LINE.set(True), 0
     try:
         _refuse_fractions(app, arguments)
-        app(list(arguments), exit_on_error=False, print_error=False)
+        status = app(list(arguments), exit_on_error=False, print_error=False) or 0
         sys.stdout.flush()
     except KeyboardInterrupt as stop:
         return 128 + getattr(stop, "signal_number", 2)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough of a listing; any other work is unfinished
         command = app.parse_commands(list(arguments))[1][-1].default_command
-        return _CLOSED_PIPE if command in _COMMANDS and command not in _LISTINGS else 0
+        return _CLOSED_PIPE if command in _COMMANDS and command not in _LISTINGS else status
     except (PermlmError, CycloptsError, OSError) as error:
         with suppress(OSError):
             print(f"permlm: error: {printable(str(error))}", file=sys.stderr)
         return _USER_ERROR
     finally:
         ON_COMMAND_LINE.reset(outside)
-    return 0
+    return status
 
 
 def main() -> None:

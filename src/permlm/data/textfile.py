@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from permlm.data.encoding import encoding_of, is_utf8
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.messages import Tally, arg, note
+from permlm.storage import read_bytes
 from permlm.text.checks import SURROGATE
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.encoding = path, encoding
         self._said: set[str] = set()
+        self._whole: bytes | None = None
         self._start: list[str] | None = None
         self._rest: Iterator[str] | None = None  # of a pipe, which can be read only once
 
@@ -54,7 +56,7 @@ class TextFile:
 
     @property
     def is_pipe(self) -> bool:
-        return str(self.path) == "-" or not self.path.is_file()
+        return self._whole is None and (str(self.path) == "-" or not self.path.is_file())
 
     def at(self, line: int) -> str:
         return f"{self}, line {line}"
@@ -63,6 +65,12 @@ class TextFile:
         if str(notice) not in self._said and (isinstance(notice, str) or notice.count):
             self._said.add(str(notice))
             note(f"{self}: {notice}")
+
+    def whole(self) -> bytes:
+        """The bytes as they are stored. From now on the lines are read from these, so a pipe can be read again."""
+        if self._whole is None:
+            self._whole = sys.stdin.buffer.read() if str(self.path) == "-" else read_bytes(self.path)
+        return self._whole
 
     def start(self) -> list[str]:
         """The first lines."""
@@ -100,7 +108,9 @@ class TextFile:
         self.note(nuls)
 
     def _open(self, stack: ExitStack) -> io.TextIOWrapper:
-        raw: Any = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
+        raw: Any = io.BytesIO(self._whole or b"")
+        if self._whole is None:
+            raw = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
         raw = io.BufferedReader(raw, _BUFFER_BYTES)
         stack.callback(_let_go, raw)
         if raw.peek(2)[:2] == b"\x1f\x8b":
