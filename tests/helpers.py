@@ -86,7 +86,7 @@ def decoded(model, rows, orders):
     for ids, order, steps in zip(rows, orders, found, strict=True):
 
         def choose(step, logits, ids=ids, order=order, steps=steps):
-            steps.append(logits[0].log_softmax(0))
+            steps.append(logits[0, 0].log_softmax(0))
             return Choice([0], [ids[order[step]]])
 
         known = [index for index in range(len(ids)) if index not in order]

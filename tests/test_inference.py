@@ -229,7 +229,7 @@ def test_embeddings_are_the_content_stream_for_texts_of_any_length(positions):
             (lambda lm, gap=gap: lm.fill(f"<mask> {gap} b"), "malformed gap")
             for gap in ("<mask:0>", "<mask:3-1>", "<mask:x>", "<mask", "<mask:>", "<mask:999>")
         ],
-        (lambda lm: lm.fill("<mask:1-9>" * 9), "limit of 1,000"),
+        (lambda lm: lm.fill("<mask:1-9>" * 101), "limit of 100;"),
         (lambda lm: lm.fill("<mask:60>", beam=10**5), "past the limit"),
         (lambda lm: lm.fill("<mask>", top=0), "`top`"),
         (lambda lm: lm.fill("<mask>", candidates=["?"]), "cannot spell"),

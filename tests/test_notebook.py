@@ -93,7 +93,7 @@ def test_texts_and_rows_in_memory_are_read_as_a_file_is(tmp_path, corpus):
 def test_results_become_frames(tmp_path):
     lm, path = random_lm(), tmp_path / "rows.csv"
     assert lm.score(["ab", "c"]).to_frame()["log_prob"].tolist() == [x.log_prob for x in lm.score(["ab", "c"])]
-    assert lm.fill(["a<mask>", "<mask>b"], 2).to_frame().shape == (4, 5)
+    assert lm.fill(["a<mask>", "<mask>b"], 2).to_frame().shape == (4, 8)
     path.write_text("method,text\nmine,ab\n")
     frame = permlm.Results(lm.score_file(path, text="text")).to_frame()
     assert frame[["input_method", "method", "text"]].to_numpy().tolist() == [["mine", "forward", "ab"]]

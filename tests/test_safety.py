@@ -18,7 +18,7 @@ from checkpoints import TEXT, language_model
 from helpers import QUICK, REFERENCE, close, json_rows, public_data, random_lm, same_weights
 
 import permlm
-from permlm.inference import gaps
+from permlm.inference.filling import gaps
 from permlm.storage import claimed, new_output
 
 STORED = Path(__file__).parent / "stored/v1"

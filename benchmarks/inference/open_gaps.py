@@ -2,10 +2,15 @@
 
     python benchmarks/inference/open_gaps.py words english stories.jsonl --count 120
     python benchmarks/inference/open_gaps.py sentences english stories.jsonl --count 60
+    python benchmarks/inference/open_gaps.py letters english stories.jsonl --count 100
+    python benchmarks/inference/open_gaps.py several english stories.jsonl --count 40
     python benchmarks/inference/open_gaps.py times english stories.jsonl --count 5
 
 Story n hides 1 + n % 3 neighbouring words of its third sentence, never the first, and no punctuation. A filling counts
 only if it is exactly those words. ROUGE-1 is the F1 of lower-cased words, without stemming.
+
+`letters` hides one word of five letters or more. `several` hides two runs of words, and compares the best filling with
+that of a search over all 25 combinations of their lengths.
 """
 
 import argparse
@@ -15,9 +20,12 @@ import re
 import statistics
 import time
 from collections import Counter, defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import permlm
+from permlm.inference.filling import problems
+from permlm.merging import with_parts
 
 
 def hidden_words(sentences, number):
@@ -28,6 +36,19 @@ def hidden_words(sentences, number):
     start, end = random.Random(number).choice(spans)
     before, after = " ".join([*sentences[:2], sentences[2][:start]]), " ".join([sentences[2][end:], *sentences[3:]])
     return before, after, sentences[2][start:end]
+
+
+def with_open_gaps(sentences, number, count):
+    """The story with <mask:?> for `count` runs of one or two words, and those runs. A word stays between two gaps."""
+    rng, story = random.Random(number), " ".join(sentences)
+    longest = max(sentences, key=len)
+    part = longest if number % 2 and count == 2 and len(longest.split()) > 7 else story
+    runs = [re.finditer(rf"(?<= )(?=([a-z]+(?: [a-z]+){{{more}}})(?![\w'-]))", part) for more in (0, 1)]
+    spans = [[story.index(part) + edge for edge in run.span(1)] for own in runs for run in own]
+    while True:
+        chosen = sorted(rng.sample(spans, count))
+        if all(first[1] + 1 < second[0] for first, second in pairwise(chosen)):
+            return with_parts(story, [(*span, "<mask:?>") for span in chosen]), [story[a:b] for a, b in chosen]
 
 
 def words(lm, stories):
@@ -42,6 +63,30 @@ def words(lm, stories):
             )
     for (kind, gap), own in sorted(hits.items()):
         print(f"{kind}, {gap}: in the top five for {sum(own)} of {len(own)}, {statistics.mean(own):.1%}")
+
+
+def letters(lm, stories):
+    hits = defaultdict(list)
+    for number, sentences in stories:
+        story = " ".join(sentences)
+        word = random.Random(number).choice(list(re.finditer(r"(?<= )[a-z]{5,}(?![\w'-])", story)))
+        gaps = {
+            "no letters": "<mask:?>",
+            "first three": word[0][:3] + "<mask:?>",
+            "last three": "<mask:?>" + word[0][-3:],
+        }
+        for name, gap in gaps.items():
+            hits[name].append(lm.fill(with_parts(story, [(*word.span(), gap)]))[0].text == story)
+    for name, own in hits.items():
+        print(f"{name}: the best filling is right for {sum(own)} of {len(own)}")
+
+
+def several(lm, stories):
+    texts = [with_open_gaps(sentences, number, 2)[0] for number, sentences in stories]
+    found = [lm.fill(text)[0].text for text in texts]
+    problems.FEWEST_COMBINATIONS = 25
+    n_same = sum(lm.fill(text)[0].text == own for text, own in zip(texts, found, strict=True))
+    print(f"The best filling is that of the exhaustive search for {n_same} of {len(texts)}")
 
 
 def rouge(first, second):
@@ -66,11 +111,12 @@ def sentences(lm, stories):
 def times(lm, stories):
     found = defaultdict(list)
     lm.fill("A warm-up <mask:?>.")
-    for _, story in stories:
+    for number, story in stories:
         before, after, truth = hidden_words(story, 1)
         ids = lm.tokenizer.encode(before + truth + after)
         texts = {gap: before + gap + after for gap in ("<mask>", "<mask:3>", "<mask:?>")}
         texts["<mask:sentence>"] = " ".join([*story[:2], "<mask:sentence>", *story[3:]])
+        texts |= {f"{count} open gaps": with_open_gaps(story, number, count)[0] for count in (2, 4)}
         for name, text in ({"plain pass": None} | texts).items():
             started = time.perf_counter()
             lm.fill(text) if text else lm.hidden_states(ids)
@@ -81,7 +127,7 @@ def times(lm, stories):
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (words, sentences, times)}
+    measures = {measure.__name__: measure for measure in (words, letters, several, sentences, times)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("model")

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 import permlm
-from permlm.inference.gaps import Gaps, Template
+from permlm.inference.filling.gaps import Gaps
+from permlm.inference.filling.template import Template
 
 CONTEXT = 20  # tokens on each side
 

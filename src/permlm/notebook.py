@@ -10,7 +10,8 @@ from permlm.messages import printable
 
 _MOST_ROWS = 100
 _REDDEST = 20  # bits of surprisal
-_NOT_SHOWN = ("ids", "targets", "tokens", "words", "edits", "corrected")  # too long, or part of the marked text
+# Too long, or part of the marked text.
+_NOT_SHOWN = ("ids", "targets", "order", "steps", "tokens", "words", "edits", "corrected")
 
 
 class Shown:

@@ -5,7 +5,7 @@ In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one,
 
 from permlm.api.arguments import Texts
 from permlm.api.document import Document
-from permlm.api.files import Row, read_lines, write_predictions, write_scores, write_word_scores
+from permlm.api.files import Row, read_lines, write_fillings, write_predictions, write_scores, write_word_scores
 from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
 from permlm.api.results import Results
@@ -27,6 +27,7 @@ __all__ = [
     "prepare",
     "pretrain",
     "read_lines",
+    "write_fillings",
     "write_predictions",
     "write_scores",
     "write_word_scores",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ from permlm.api.arguments import PathLike
 from permlm.data.sheet import write_sheet
 from permlm.data.textfile import TextFile
 from permlm.errors import SettingsError
+from permlm.inference.filling.ranking import Filling
 from permlm.inference.score import Score
 from permlm.inference.score_rows import PartScore
 from permlm.merging import input_columns
@@ -61,6 +63,26 @@ def write_predictions(rows: Iterable[Row[Prediction]], out: PathLike) -> int:
         return row.fields | {prefix + name: value for name, value in row.result.items()}
 
     return write_sheet(Path(out), map(cells, rows))
+
+
+def write_fillings(rows: Iterable[Row[list[Filling]]], out: PathLike) -> int:
+    """Write a table with one row for each filling, beside its text's columns. Gives the number of fillings.
+
+    Args:
+        rows: From `LanguageModel.fill_file`.
+        out: A new .csv or .tsv file.
+
+    Example:
+        >>> permlm.write_fillings(lm.fill_file([{"text": "The cat drinks <mask>."}], top=3), "fillings.csv")
+        3
+    """
+
+    def cells(number: int, row: Row[list[Filling]], rank: int, filling: Filling) -> dict[str, Any]:
+        own = {"row": number, "rank": rank} | columns_of(filling, without=("ids", "targets", "order", "steps"))
+        return input_columns(row.fields, own) | own
+
+    numbered = ((n, row, *each) for n, row in enumerate(rows, 1) for each in enumerate(row.result, 1))
+    return write_sheet(Path(out), starmap(cells, numbered))
 
 
 def write_scores(rows: Iterable[Row[Score] | Score], out: PathLike) -> int:

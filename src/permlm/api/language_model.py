@@ -32,10 +32,12 @@ from permlm.inference.arrays import write_embeddings
 from permlm.inference.correction.corrector import Corrector
 from permlm.inference.correction.findings import Correction
 from permlm.inference.embed import Embedder, Pooling, TokenVectors
-from permlm.inference.fill import Filler
+from permlm.inference.filling.filler import fill_rows, fill_texts
+from permlm.inference.filling.options import FillOptions
+from permlm.inference.filling.ranking import Filling, Ranking
+from permlm.inference.filling.search import OrderName
 from permlm.inference.generate import Generation, Generator
 from permlm.inference.pairs import PairAccuracy, pair_accuracies
-from permlm.inference.ranking import Filling, Ranking
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer
 from permlm.inference.score_rows import Totals, score_rows
@@ -286,6 +288,7 @@ class LanguageModel:
         *,
         beam: int | None = None,
         rank: Ranking | None = None,
+        order: OrderName = "left",
         candidates: Iterable[str | Sequence[str]] | None = None,
         samples: int | None = None,
         seed: int | None = None,
@@ -298,14 +301,15 @@ class LanguageModel:
 
         Args:
             text: With gaps: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range,
-                <mask:?> for a few words, <mask:sentence> for a sentence.
+                <mask:?> for a few words, <mask:sentence> for a sentence. Letters that touch a gap belong to its word.
             top: How many fillings to give.
             beam: How many to keep while searching. By default 16, or twice `top`.
             rank: By the "total" log-probability, which favours short fillings; the "mean" for a token; the whole
                 "text"; or the "posterior", which adds how likely each length is. The default depends on the gaps.
+            order: Decode from the "left", from the "right", in a "random" order, or the most "confident" token first.
             candidates: Rank all of these, where there would be a search. For several gaps, each is a tuple.
             samples: Draw this many fillings at random, in place of the best.
-            seed: Makes `samples` repeatable.
+            seed: Makes `samples`, and a random order, repeatable.
             temperature: Of `samples`. Below 1 sharpens the distribution.
             require: Text that must stand in a gap, or several.
             ban: Text that must stand in none, in any letter case, or several.
@@ -315,13 +319,40 @@ class LanguageModel:
             >>> lm.fill("The cat drinks <mask>.")[0].fills
             ['milk']
         """
-        given = None if candidates is None else [listed(candidate) for candidate in listed(candidates)]
-        filler = Filler(
-            self._engine, top, beam, rank, given, samples, seed, temperature, listed(require), listed(ban), gap_mark
-        )
+        how = dict[str, Any](beam=beam, rank=rank, order=order, candidates=candidates, samples=samples, seed=seed)
+        how |= {"temperature": temperature, "require": require, "ban": ban, "gap_mark": gap_mark}
+        texts = listed(text)
+        rows = (InputText(own, {}, place=f"text {n}" * (len(texts) > 1)) for n, own in enumerate(texts, 1))
         with summed_reports():
-            found = list(filler(listed(text)))
+            found = list(fill_texts(self._fill_options(top, how), rows))
         return Results(found[0]) if isinstance(text, str) else Results(map(Results, found))
+
+    def fill_file(
+        self, path: PathLike | RowsInMemory, top: int = 5, *, text: str | None = None, **options: Any
+    ) -> Iterator[Row[list[Filling]]]:
+        """`fill` for each line or row of a file of any size. A row with no gap comes back as its only filling.
+
+        Args:
+            path: A file in any layout, "-" for standard input, or rows in memory.
+            top: How many fillings to give for each.
+            text: The column of a table that holds the text. By default the likeliest.
+            **options: The other options of `fill`; and `encoding`, `layout`, `header` and `quotes`, as the flags.
+
+        Example:
+            >>> rows = lm.fill_file([{"id": 7, "text": "The cat dr<mask> milk."}])
+            >>> [(row.fields["id"], row.result[0].text) for row in rows]
+            [(7, 'The cat drinks milk.')]
+        """
+        how = self._fill_options(top, options)
+        rows = input_texts(source(path), ReadOptions.of(options), text)
+        return (Row(row.text, row.fields, Results(found), row.column) for row, found in fill_rows(how, rows))
+
+    def _fill_options(self, top: int, options: dict[str, Any]) -> FillOptions:
+        how = taken(options, "beam", "rank", "order", "samples", "seed", "temperature", "gap_mark")
+        how |= {name: listed(texts) for name, texts in taken(options, "require", "ban").items()}
+        if (candidates := options.pop("candidates", None)) is not None:
+            how["candidates"] = [listed(candidate) for candidate in listed(candidates)]
+        return FillOptions(self._engine, top, **how)
 
     def correct(
         self,

@@ -11,14 +11,14 @@ from itertools import pairwise
 from cyclopts import App, CycloptsError, Group, Parameter
 
 import permlm
-from permlm.cli import correct, judge, study, train, use
+from permlm.cli import correct, fill, judge, study, train, use
 from permlm.cli.help import grouped_help, pretrain_help
 from permlm.errors import PermlmError, SettingsError
 from permlm.messages import ON_COMMAND_LINE, printable
 
 _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
-_LISTINGS = [*use.COMMANDS, *judge.COMMANDS, *correct.COMMANDS]
+_LISTINGS = [*use.COMMANDS, *fill.COMMANDS, *judge.COMMANDS, *correct.COMMANDS]
 _COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS]
 _GROUPS = {
     "Use a model": "fill score correct pairs generate embed",

@@ -1,6 +1,5 @@
 """The commands that use a model."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import islice
@@ -25,7 +24,6 @@ from permlm.cli.common import (
     print_json,
     texts_of,
 )
-from permlm.errors import PermlmError
 from permlm.messages import printable, say, summed_reports
 from permlm.settings import ColumnOptions, EvaluateOptions, LoadOptions, ReadOptions
 
@@ -95,68 +93,6 @@ def predict(
         if isinstance(answer, list):
             answer = "; ".join(x if isinstance(x, str) else "{label} {start}-{end} {text}".format(**x) for x in answer)
         print_columns(f"{answer:.6g}" if isinstance(answer, float) else answer, row.text)
-
-
-@summed_reports()
-def fill(
-    model: Model,
-    text: Text,
-    /,
-    *,
-    top: int = 5,
-    beam: int | None = None,
-    rank: Literal["total", "mean", "text", "posterior"] | None = None,
-    candidate: list[str] | None = None,
-    samples: int | None = None,
-    seed: int | None = None,
-    temperature: float | None = None,
-    require: list[str] | None = None,
-    ban: list[str] | None = None,
-    gap_mark: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
-    json: Json = False,
-    encoding: Encoding = None,
-    options: Flags[LoadOptions] = None,
-) -> None:
-    """Fill gaps jointly: <mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for a range.
-
-    <mask:?> is a few words, and <mask:sentence> a whole sentence.
-
-    Example: permlm fill run "<mask> <mask> is a city"
-
-    Args:
-        top: How many fillings to show.
-        beam: How many to keep while searching. Default: 16, or twice --top.
-        rank: By the total log-probability, which favours short fillings; the mean for a token; the whole text; or the
-            posterior, which adds how likely each length is. Default: posterior for <mask:?> and --gap-mark, mean for
-            a sentence, and else total.
-        candidate: Rank this filling, where there would be a search. Repeat it; separate the fills of several gaps by |.
-        samples: Draw this many fillings at random, in place of the best.
-        seed: Makes --samples repeatable.
-        temperature: Of --samples. Below 1 sharpens the distribution.
-        require: Text that must stand in a gap. It may be given several times.
-        ban: Text that must stand in none, in any letter case. It may be given several times.
-        gap_mark: A character, such as □, that stands for one lost character wherever the text has it.
-    """
-    lm = open_model(model, options)
-    candidates = [entry.split("|") for entry in candidate] if candidate else None
-    how: dict[str, Any] = {"samples": samples, "seed": seed, "temperature": temperature, "gap_mark": gap_mark}
-    how |= {"require": require or (), "ban": ban or ()}
-    piped = text == "-"
-    for number, line in enumerate(texts_of(text, encoding), 1):
-        if piped and not line.strip():
-            continue
-        try:
-            fillings: Any = lm.fill(line, top, beam=beam, rank=rank, candidates=candidates, **how)
-        except PermlmError as error:
-            if piped:
-                raise error.at(f"standard input, line {number}") from error
-            raise
-        for filling in fillings:
-            if json:
-                print_json(asdict(filling) | ({"line": number} if piped else {}))
-            else:
-                print_columns(*([number] if piped else []), f"{filling.log_prob:.3f}", filling.text)
-        sys.stdout.flush()
 
 
 @summed_reports()
@@ -252,4 +188,4 @@ def export(
     say(f"Wrote {out}")
 
 
-COMMANDS: list[Callable[..., None]] = [evaluate, predict, fill, generate, embed, export]
+COMMANDS: list[Callable[..., None]] = [evaluate, predict, generate, embed, export]

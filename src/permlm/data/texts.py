@@ -20,6 +20,7 @@ class InputText(NamedTuple):
     column: str | None = None  # the column that holds the text
     context: str | None = None  # from the row's column of contexts
     part: Part | None = None  # where rows are the parts of texts
+    place: str = ""  # its file and line, for messages
 
     def after(self, context: str | None) -> "InputText":
         """With this context, unless it has its own."""
@@ -27,7 +28,7 @@ class InputText(NamedTuple):
 
 
 def input_texts(source: Source, options: ReadOptions, name: str | None) -> Iterator[InputText]:
-    """For correct and embed. `name` is the column of text, if the user gave it."""
+    """For fill, correct and embed. `name` is the column of text, if the user gave it."""
     expected = "table" if name else "lines"
     records = read_records(source, ReadHints(options, expected, [name] if name else [], empty_lines=True))
     yield from texts_in(records, text_column(records, name, "text"), "text")
@@ -75,5 +76,5 @@ def texts_in(records: Records, column: str, setting: str, context: str | None = 
         if not text and record.fields and records.has_columns:
             empty.add(record.place.removeprefix(f"{records.source}, "))
         fields = {} if records.layout == "lines" else record.fields
-        yield InputText(text, fields, column, None if context is None else record.text(context))
+        yield InputText(text, fields, column, None if context is None else record.text(context), place=record.place)
     records.note(empty)

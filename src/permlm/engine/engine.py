@@ -73,14 +73,15 @@ class Engine:
             live, step = [(request, 1) for request in batch], 0  # each with its number of rows
             while live:
                 with answering(self.model):
-                    logits_BV = self.model.network.logits(decoder.states_BD).float()
-                going_on, rows, tokens, n_rows = [], list[int](), list[int](), 0
+                    logits_BPV = self.model.network.logits(decoder.states_BPD).float()
+                going_on, rows, tokens, places, n_rows = [], list[int](), list[int](), list[int](), 0
                 for request, n_own in live:
-                    choice = request.choose(step, logits_BV[n_rows : n_rows + n_own])
+                    choice = request.choose(step, logits_BPV[n_rows : n_rows + n_own])
                     if choice.rows and step + 1 < len(request.start.targets):
                         going_on.append((request, len(choice.rows)))
                         rows += [n_rows + row for row in choice.rows]
                         tokens += choice.tokens
+                        places += choice.places
                     n_rows += n_own
                 yield
                 live, step = going_on, step + 1
@@ -88,6 +89,8 @@ class Engine:
                     with answering(self.model):
                         if rows != list(range(n_rows)):
                             decoder.select(self.model.send(torch.tensor(rows)))
+                        if decoder.has_free_order:
+                            decoder.take_next(self.model.send(torch.tensor(places)))
                         decoder.advance(self.model.send(torch.tensor(tokens)))
 
     def _decoder(self, requests: list[DecodeRequest]) -> Decoder:
@@ -96,7 +99,9 @@ class Engine:
             memory = Memory.joined([self._memory_of(request.stream or Stream()) for request in requests])
         decoder = model.objective.decoder(model.network, starts, self.tokenizer.special.mask, memory)
         is_long = model.replays and max(len(start.targets) for start in starts) >= FEWEST_STEPS
-        return ReplayedDecoder(decoder) if is_long and isinstance(decoder, CachedDecoder) else decoder
+        if is_long and isinstance(decoder, CachedDecoder) and not decoder.has_free_order:
+            return ReplayedDecoder(decoder)
+        return decoder
 
     def states(self, requests: Sequence[StatesRequest]) -> Iterator[tuple[int, np.ndarray]]:
         """Each request's index, with its [T, D] states. Those of one stream come in their order."""
@@ -153,12 +158,16 @@ def _decoding_batches(requests: Iterable[DecodeRequest]) -> Iterator[list[Decode
     single = [request for request in requests if len(request.start.targets) == 1]
     for chosen in by_length(list(map(length, single))):
         yield [single[index] for index in chosen]
-    batch, n_rows = list[DecodeRequest](), 0
+    # Requests with a free order are asked about all their open targets at each step, so they must have as many.
+    alike: dict[int, list[DecodeRequest]] = {}
     for request in (request for request in requests if len(request.start.targets) > 1):
-        n_rows += request.most_rows
-        if batch and (n_rows > _DECODED_ROWS or n_rows * length(request) > _CACHED_TOKENS):
-            yield batch
-            batch, n_rows = [], request.most_rows
-        batch.append(request)
-    if batch:
+        alike.setdefault(len(request.start.targets) if request.start.has_free_order else 1, []).append(request)
+    for n_queries, own in alike.items():
+        batch, n_rows = list[DecodeRequest](), 0
+        for request in own:
+            n_rows += request.most_rows
+            if batch and (n_rows * n_queries > _DECODED_ROWS or n_rows * length(request) > _CACHED_TOKENS):
+                yield batch
+                batch, n_rows = [], request.most_rows
+            batch.append(request)
         yield batch

@@ -49,6 +49,7 @@ class Choice(NamedTuple):
 
     rows: Sequence[int] = ()
     tokens: Sequence[int] = ()  # one for each, at the current target
+    places: Sequence[int] = ()  # in a free order: for each, the number of that target among its open ones
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class DecodeRequest:
     """Fill the targets of `start` one after another. It begins as one row."""
 
     start: DecodeState
-    choose: Callable[[int, Tensor], Choice]  # takes the step, from 0, and the [rows, V] logits of its target
+    # It takes the step, from 0, and [rows, P, V] logits: of the next target, or in a free order of each open one.
+    choose: Callable[[int, Tensor], Choice]
     most_rows: int = 1  # that a choice keeps
     stream: Stream | None = None
 

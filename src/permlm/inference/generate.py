@@ -174,10 +174,10 @@ class Generator:
                 return
             yield from self.engine.decode_in_steps([self._request(row, stretch) for row in live])
 
-    def _choose(self, row: _Row, steps: range, step: int, logits_1V: Tensor) -> Choice:
+    def _choose(self, row: _Row, steps: range, step: int, logits_11V: Tensor) -> Choice:
         may_end = steps[step] >= max(self.min_tokens, self.sampling.defaults.min_new_tokens)
-        banned_V = self._banned[may_end].to(logits_1V.device)
-        log_probs_V = self.sampling.log_probs(logits_1V[0], row.tokens).masked_fill(banned_V, -math.inf)
+        banned_V = self._banned[may_end].to(logits_11V.device)
+        log_probs_V = self.sampling.log_probs(logits_11V[0, 0], row.tokens).masked_fill(banned_V, -math.inf)
         row.take(self.sampling.choose(log_probs_V, row.tokens, row.rng), self._ends, self.engine.tokenizer.special.all)
         return Choice() if row.done else Choice([0], row.tokens[-1:])
 

@@ -184,10 +184,11 @@ class UnmaskingDecoder(Decoder):
 
     def _read(self) -> None:
         size, states = max(1, _PASS_TOKENS // self.tokens_BT.shape[1]), []
-        parts = (x.split(size) for x in (self.tokens_BT, self.real_BT, self.targets_BP[:, self.step]))
-        for tokens_BT, real_BT, target_B in zip(*parts, strict=True):
-            states.append(self.network(Batch(tokens_BT, real=real_BT)).content[range(len(target_B)), target_B])
-        self.states_BD = torch.cat(states)
+        parts = (x.split(size) for x in (self.tokens_BT, self.real_BT, self._asked()))
+        for tokens_BT, real_BT, targets_BP in zip(*parts, strict=True):
+            states_BTD = self.network(Batch(tokens_BT, real=real_BT)).content
+            states.append(states_BTD.take_along_dim(targets_BP[:, :, None], 1))
+        self.states_BPD = torch.cat(states)
 
 
 OBJECTIVES = {objective.name: objective for objective in (Plm(), Clm(), Mlm())}

@@ -59,8 +59,8 @@ class _Pair:
         start = DecodeState(passage.ids[known].tolist(), known, [0] * len(known), hidden)
         self.request, self.typed = DecodeRequest(start, self._choose, _FIRSTS + 1), passage.ids[hidden].tolist()
 
-    def _choose(self, step: int, logits_BV: Tensor) -> Choice:
-        first, second, log_probs_BV = self.first, self.second, logits_BV.log_softmax(1).cpu().numpy()
+    def _choose(self, step: int, logits_B1V: Tensor) -> Choice:
+        first, second, log_probs_BV = self.first, self.second, logits_B1V[:, 0].log_softmax(1).cpu().numpy()
         if step == 0:
             self._firsts = [self.typed[0], *np.argsort(first.costs_V - log_probs_BV[0])[:_FIRSTS].tolist()]
             self._log_probs_B1 = log_probs_BV[0, self._firsts, None]

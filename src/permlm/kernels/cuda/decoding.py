@@ -51,7 +51,8 @@ class ReplayedDecoder(Decoder):
     """Takes over from a `CachedDecoder` that has read the known tokens, and runs each step as a CUDA graph."""
 
     def __init__(self, start: CachedDecoder) -> None:
-        self.network, self.step, self.targets_BP, self.states_BD = start.network, 0, start.targets_BP, start.states_BD
+        self.network, self.step = start.network, 0
+        self.targets_BP, self.states_BPD = start.targets_BP, start.states_BPD
         self.with_query, self.first_rank, self.max_distance = (
             start.with_query,
             start.first_rank,
@@ -79,9 +80,8 @@ class ReplayedDecoder(Decoder):
 
     def advance(self, tokens_B: Tensor) -> None:
         step_1 = torch.full([1], self.step, device=tokens_B.device)
-        self.states_BD = self.replayed(tokens_B[:, None], self.targets_BP[:, self.step : self.step + 2], step_1)[
-            0
-        ].clone()
+        [states_B1D] = self.replayed(tokens_B[:, None], self.targets_BP[:, self.step : self.step + 2], step_1)
+        self.states_BPD = states_B1D.clone()
         self.step += 1
 
     def _step(self, tokens_B1: Tensor, positions_B2: Tensor, step_1: Tensor) -> list[Tensor]:
@@ -95,4 +95,4 @@ class ReplayedDecoder(Decoder):
         output = self.network.streams(tokens_B1, TokenIndex(ranks_B1, positions_B2[:, :1]), query, past)
         states_B1D = output.query if self.with_query else output.content
         assert states_B1D is not None
-        return [states_B1D[:, 0]]
+        return [states_B1D]

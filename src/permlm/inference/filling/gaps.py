@@ -1,98 +1,40 @@
-"""A text with gaps: its syntax, and which tokens fit the spaces that were typed around each gap."""
+"""A text with gaps under one tokenizer: its context's tokens, and which tokens fit the spaces around each gap."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import regex
 
 from permlm.errors import DataError
+from permlm.inference.filling.template import Template
 from permlm.messages import excerpt
 from permlm.text.checks import check_text
-from permlm.text.scripts import SENTENCE_END, WORD_CHARACTER, is_unspaced, is_word_character
+from permlm.text.scripts import SENTENCE_END, is_unspaced, is_word_character
 from permlm.text.tokenizer import Tokenizer
 from permlm.text.typed import TypedForms
 from permlm.text.unknown import UnknownTokens
 
-MAX_GAP = 64
+OPEN = -1  # stands for a token that has not been chosen yet
 _CHARS_A_TOKEN = 32  # far more than any text has on average
-_GAP_LIKE = re.compile(r"<mask(?![\w-])[^<>\s]{0,24}>?|\[MASK(?![\w-])[^\[\]\s]{0,24}\]?|<mask [^<>]{0,12}>")
-_GAP = re.compile(r"<mask>|\[MASK\]|<mask:(?:([0-9]{1,9})(?:-([0-9]{1,9}))?|(\?|sentence))>")
-_FORMS = (
-    "<mask> or [MASK] for one token, <mask:3> for three, <mask:1-4> for one to four, <mask:?> for a few words, "
-    "<mask:sentence> for a sentence"
-)
-_UNKNOWN_LENGTHS = range(1, 6)  # of <mask:?>
 _USUAL_SENTENCE, _LONGEST_SENTENCE = 12, 32  # tokens
 
 # What the first token of a gap must do: bring a space, bring none, stay clear of the word before, or anything.
 Start = Literal["space", "no space", "new word", "any"]
 
 
-@dataclass(frozen=True)
-class Gap:
-    kind: Literal["tokens", "unknown", "sentence", "damaged"]
-    lengths: Sequence[int] = ()  # in tokens, where they do not depend on the tokenizer
-    characters: Sequence[str | None] = ()  # of a damaged word, with None for each that is lost
-
-    def lost(self, fill: str) -> list[str]:
-        """What the fill supplies: all of it, or for a damaged word each run of lost characters."""
-        if self.kind != "damaged":
-            return [fill]
-        runs = groupby(zip(self.characters, fill, strict=True), lambda pair: pair[0] is None)
-        return ["".join(character for _, character in run) for is_lost, run in runs if is_lost]
+def parse(tokenizer: Tokenizer, text: str, mark: str | None) -> Template:
+    return Template.parse(text, mark, partial(_joins, tokenizer))
 
 
-@dataclass(frozen=True)
-class Template:
-    """One more fragment than gaps: the text before, between and after them, as it was typed."""
-
-    fragments: list[str]
-    gaps: list[Gap]
-
-    @classmethod
-    def parse(cls, text: str, mark: str | None = None) -> "Template":
-        """Each `mark` stands for one lost character."""
-        check_text(text, "the text")
-        found = [(match.start(), *_written_gap(match)) for match in _GAP_LIKE.finditer(text)]
-        if mark:
-            # The gap is the whole damaged word, because its tokens need not end where the damage does.
-            for match in regex.finditer(rf"(?:{WORD_CHARACTER}|{regex.escape(mark)})+", text):
-                if mark in match[0]:
-                    DataError.require(
-                        len(match[0]) <= MAX_GAP, f"{excerpt(match[0])} is past the limit of {MAX_GAP} characters"
-                    )
-                    found.append(
-                        (*match.span(), Gap("damaged", characters=[None if x == mark else x for x in match[0]]))
-                    )
-        DataError.require(
-            found, f"{excerpt(text)} has no gap; write {mark + ' for a character, ' if mark else ''}{_FORMS}"
-        )
-        found.sort(key=lambda entry: entry[0])
-        edges = [0, *(edge for start, end, _ in found for edge in (start, end)), len(text)]
-        return cls([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)], [x[2] for x in found])
-
-    def text(self, fills: Sequence[str]) -> str:
-        return "".join(fragment + fill for fragment, fill in zip(self.fragments, [*fills, ""], strict=True))
-
-
-def _written_gap(found: re.Match[str]) -> tuple[int, Gap]:
-    """Where it ends, and the gap."""
-    gap = _GAP.match(found[0])
-    if gap is None:
-        raise DataError(f"{excerpt(found[0])} at character {found.start() + 1} is a malformed gap; write {_FORMS}")
-    if gap[3]:
-        return found.start() + gap.end(), Gap("unknown", _UNKNOWN_LENGTHS) if gap[3] == "?" else Gap("sentence")
-    shortest = int(gap[1] or 1)
-    longest = int(gap[2] or shortest)
-    DataError.require(
-        1 <= shortest <= longest <= MAX_GAP,
-        f"{gap[0]} is a malformed gap: lengths run from 1 to the limit of {MAX_GAP} tokens, the shorter first",
-    )
-    return found.start() + gap.end(), Gap("tokens", range(shortest, longest + 1))
+def _joins(tokenizer: Tokenizer, letter: str) -> bool:
+    """Whether it can share a token with other letters. One that takes several tokens itself stays in the context."""
+    if tokenizer.spaces == "tokens" or not is_word_character(letter):
+        return False
+    ids = tokenizer.tokenize(letter, continues=True).ids
+    is_known = ids != [tokenizer.special.unknown] or tokenizer.where(f"(?i){regex.escape(letter)}").any()
+    return len(ids) == 1 and bool(is_known)
 
 
 class Gaps:
@@ -152,13 +94,27 @@ class Gaps:
             allowed &= ~spacing.blank
         return allowed & ~spacing.broken if length == 1 else allowed
 
+    def letter(self, typed: str) -> str:
+        """The pattern of a typed letter in tokens, which may have lost its case and its accent."""
+        ids = self.tokenizer.encode(typed)
+        forms = {typed, self.tokenizer.decode(ids).strip() or typed}
+        forms |= {typed.lower()} if ids == self.tokenizer.encode(typed.lower()) else set()
+        return f"(?:{'|'.join(map(regex.escape, sorted(forms)))})"
+
     def spelled(self, gap: int, ids: Sequence[int]) -> str:
-        text = self.tokenizer.continuation(ids)
+        """Typed letters come back as they were typed. Tokens that do not fit them spell the replacement character."""
+        text, own = self.tokenizer.continuation(ids), self.template.gaps[gap]
         if self.starts[gap] != "any":
             text = text.lstrip()
         text = self._as_typed(text, self.template.fragments[gap][-1:])
-        typed = self.template.gaps[gap].characters  # which keep their case, whatever the tokenizer does
-        return "".join(old or new for old, new in zip(typed, text, strict=True)) if len(typed) == len(text) else text
+        fills = own.fills(text, lambda typed: f"(?i:{self.letter(typed)})")
+        return "\ufffd" if fills is None else own.text(fills)
+
+    def spare_space(self, gap: int) -> bool:
+        """Whether the context before the gap ends with a space that an empty gap would not have."""
+        last, after = self.contexts[gap][-1:], self.template.fragments[gap + 1]
+        is_space = [self.tokenizer.surfaces[token] for token in last] == [" "]
+        return is_space and "optional" in self.template.gaps[gap].kinds and not is_word_character(after[:1])
 
     def trimmed(self, gap: int, fill: str) -> str:
         """A candidate without the spaces that the text has around the gap already."""
@@ -171,7 +127,9 @@ class Gaps:
         """The ids of a given filling, as they would be in this gap."""
         spaced = self.starts[gap] in ("space", "new word")
         ids = self.tokenizer.tokenize(" " * spaced + fill, continues=True).ids
-        DataError.require(ids and fill.strip(), "a candidate is empty")
+        if not fill.strip() and "optional" in self.template.gaps[gap].kinds:
+            return []
+        DataError.require(ids and fill.strip(), "a candidate is empty, which needs a gap such as <mask:0-2>")
         DataError.require(
             self.tokenizer.special.unknown not in ids, f"the model's tokenizer cannot spell {excerpt(fill)}"
         )

@@ -1,0 +1,1 @@
+"""Filling gaps, together and in any order. Start with `filler.py`."""
