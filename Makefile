@@ -3,15 +3,19 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/kernels/cpu/native/*.[ch])
 
-.PHONY: demo test lint bench gpu-report
+.PHONY: demo serve test lint bench gpu-report
 
 demo: .venv/.runtime
 	$(BIN)/permlm demo
 
+serve: .venv/.runtime
+	$(BIN)/permlm serve $(ARGS)
+
 test: .venv/.development
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/.development
+lint: .venv/.development node_modules
+	npx eslint src/permlm/page
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,6 +26,10 @@ bench: .venv/.development
 
 gpu-report: .venv/.development
 	$(BIN)/python benchmarks/speed/gpu_report.py $(ARGS)
+
+node_modules: package.json
+	npm install --silent --no-package-lock
+	@touch $@
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

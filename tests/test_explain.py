@@ -6,10 +6,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+from checkpoints import language_model
 from helpers import close, joint, json_rows, random_lm
 from matplotlib import font_manager, image
 from rich.cells import cell_len
 
+import permlm
 from permlm.studies.explain.fonts import fonts_for
 from permlm.studies.explain.order import split_text
 
@@ -153,3 +155,12 @@ def test_without_a_chinese_font_the_message_names_one(tmp_path, cli, monkeypatch
     assert status == 2 and "Noto Sans CJK SC" in messages and not list(tmp_path.iterdir())
     status, _, messages = cli(*EXAMPLE, "--out", tmp_path / "a.svg")
     assert status == 0 and "Noto Sans CJK SC" in messages
+
+
+def test_tokens_are_shown_as_text_and_a_converted_models_placeholders_are_explained(tmp_path):
+    language_model(tmp_path / "base", "roberta")
+    [row] = permlm.explain("a cé", tmp_path / "base").as_json()
+    assert row["tokens"] == ["a", "c", "é…", "é…"] and "Ġ" not in str(row)
+    lm = random_lm(positions="absolute", placeholders=True, mask_id=6)
+    assert "is a placeholder" in str(permlm.explain("abc", lm, order=[1, 3, 2], cut=2))
+    assert "placeholder" not in str(permlm.explain("abc", lm, order=[1, 2, 3], cut=2))

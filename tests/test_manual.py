@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 from helpers import REFERENCE, all_flags, prose
+from serving import serving
 
+import permlm
 from permlm.cli.main import build_app
 from permlm.studies.compare import evaluation
 
@@ -55,7 +57,8 @@ def files(tmp_path, monkeypatch, corpus, run):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
 def test_the_python_examples_run(files, run, page):
     shutil.copytree(run, "run")
-    exec("\n".join(examples(page, "python")), {})
+    with serving({"english": permlm.load(run)}) as server:
+        exec("\n".join(examples(page, "python")).replace("http://127.0.0.1:8081", server.url), {})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
@@ -67,7 +70,9 @@ def test_the_commands_run(files, run, cli, page):
     if not any("--out run" in command for command in commands(page)):
         shutil.copytree(run, "run")
     for command in commands(page):
-        if (verb := command.split()[0]) in TOY:
+        if (verb := command.split()[0]) == "serve":  # it would run until it is stopped
+            continue
+        if verb in TOY:
             command = f"{re.sub(LARGE, '', command)} --steps 2 --batch-size 4 {TOY[verb]}"
             command += " --task-epochs 1" * ("--task-data" in command)
         arguments = [word.replace("/shared/run", "shared").replace("/shared/", "") for word in shlex.split(command)]

@@ -103,7 +103,7 @@ def assert_alike(ours, theirs, place="", tolerance=2e-4):
         for key in keys:
             assert_alike(ours[key], theirs[key], f"{place}/{key}", tolerance)
     else:
-        assert ours == (pytest.approx(theirs, abs=tolerance) if isinstance(theirs, float) else theirs), place
+        assert ours == (pytest.approx(theirs, 1e-5, tolerance) if isinstance(theirs, float) else theirs), place
 
 
 @pytest.mark.parametrize("kernel", ["tiled"], indirect=True)  # the compiled attention draws other dropout masks

@@ -21,6 +21,7 @@ ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 _LOGGER = logging.getLogger("permlm")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _HELD = ContextVar[dict[tuple[str, str], "Tally"] | None]("held", default=None)
+_COLLECTED = ContextVar[list[str] | None]("collected", default=None)
 
 
 def either(on_command_line: str, in_python: str) -> str:
@@ -38,7 +39,9 @@ def arg(name: str, value: object = None) -> str:
 
 def say(message: str, level: int = logging.INFO) -> None:
     """Tell what is being done, or was done. The work goes on if standard error is closed."""
-    if is_wanted(level) and is_routed():
+    if level >= logging.WARNING and (notices := _COLLECTED.get()) is not None:
+        notices.append(message)
+    elif is_wanted(level) and is_routed():
         _LOGGER.log(level, printable(message))
     elif is_wanted(level):
         with suppress(OSError):
@@ -52,7 +55,7 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     """Tell that a result is probably not what the user wants. Python shows the line that called permlm."""
-    if ON_COMMAND_LINE.get():
+    if ON_COMMAND_LINE.get() or _COLLECTED.get() is not None:
         note(f"Warning: {message}")
     elif _is_first_process():
         modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())]
@@ -62,7 +65,19 @@ def warn(message: str) -> None:
 
 def is_wanted(level: int) -> bool:
     """Until the program gives our logger a level, progress counts as a notice, since logging would hide it."""
-    return _is_first_process() and _LOGGER.isEnabledFor(level if _LOGGER.level else logging.WARNING)
+    is_shown = _is_first_process() and _COLLECTED.get() is None
+    return is_shown and _LOGGER.isEnabledFor(level if _LOGGER.level else logging.WARNING)
+
+
+@contextmanager
+def collected_notices() -> Iterator[list[str]]:
+    """Print and log nothing in this block, since a message may quote text. Notices and warnings go to the list."""
+    notices: list[str] = []
+    token = _COLLECTED.set(notices)
+    try:
+        yield notices
+    finally:
+        _COLLECTED.reset(token)
 
 
 def is_routed() -> bool:

@@ -78,7 +78,7 @@ def check_number(name: str, value: Any, lowest: float, highest: float = math.inf
     )
     bounds = f"at least {lowest:,}" if highest == math.inf else f"from {lowest:,} to {highest:,}"
     SettingsError.require(
-        lowest <= value <= highest and math.isfinite(value), f"{arg(name)} must be {bounds}, not {value}"
+        lowest <= value <= highest and abs(value) != math.inf, f"{arg(name)} must be {bounds}, not {value}"
     )
 
 

@@ -15,7 +15,7 @@ from permlm.api.document import Document
 from permlm.api.files import Row
 from permlm.api.results import Results
 from permlm.data.pairs import read_pairs
-from permlm.data.reader import layouts
+from permlm.data.reader import bursts, layouts, live
 from permlm.data.textfile import TextFile
 from permlm.data.texts import InputText, input_texts, texts_to_score
 from permlm.documents.files import DocumentFile, document_format, format_of
@@ -36,7 +36,7 @@ from permlm.inference.filling.filler import fill_rows, fill_texts
 from permlm.inference.filling.options import FillOptions
 from permlm.inference.filling.ranking import Filling, Ranking
 from permlm.inference.filling.search import OrderName
-from permlm.inference.generate import Generation, Generator
+from permlm.inference.generate import Generator
 from permlm.inference.pairs import PairAccuracy, pair_accuracies
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer
@@ -94,6 +94,17 @@ class LanguageModel:
     def network(self) -> Network:
         """The torch.nn.Module, for your own training loop. It takes a `Batch`."""
         return self._model.network
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What it can do: its `jobs`, whether it `reads_both_ways`, and a fine-tuned model's `task` and its columns."""
+        head, predicts_tokens = self._model.head, self.network.config.lm_head
+        return {
+            "jobs": ["score", "fill", "correct", "generate"] * predicts_tokens + ["embed"] + ["predict"] * bool(head),
+            "reads_both_ways": self._engine.abilities.fills_gaps,
+            "task": head and head.config.task,
+            "text_columns": head and head.config.settings.get("text_columns"),
+        }
 
     def encode(self, text: str) -> list[int]:
         """A text's ids between the start and end tokens that the model expects, for `log_probs` and `hidden_states`.
@@ -179,6 +190,7 @@ class LanguageModel:
         per_word: bool = False,
         word_boundaries: bool = False,
         end: bool | None = None,
+        top: int = 0,
     ) -> Score | Results[Score]:
         """The log-likelihood of each text, in nats.
 
@@ -194,6 +206,7 @@ class LanguageModel:
                 The text's own score then includes that its last word is whole.
             end: Also score that the text ends, if the model has learned where texts end. By default that is scored
                 unless there is a context. False suits a phrase.
+            top: With `per_token`, also give this many of the likeliest tokens in each token's place, in its `best`.
 
         Example:
             >>> right, wrong = lm.score(["The cat drinks milk.", "The milk cat drinks."])
@@ -204,7 +217,7 @@ class LanguageModel:
         rows = list(texts_to_score(many, ReadOptions())) if are_rows(many) else [InputText(text, {}) for text in many]
         contexts = [context or None] * len(rows) if isinstance(context, str) else list(context)
         SettingsError.require(len(contexts) == len(rows), f"there are {len(rows)} texts, but {len(contexts)} contexts")
-        scorer = Scorer(self._engine, method, orders, seed, per_token, per_word, word_boundaries, end)
+        scorer = Scorer(self._engine, method, orders, seed, per_token, per_word, word_boundaries, end, top)
         scores = Results(score for _, score in score_rows(scorer, map(InputText.after, rows, contexts)))
         return scores[0] if isinstance(texts, str) else scores
 
@@ -237,11 +250,12 @@ class LanguageModel:
             >>> [(row.text, row.result.n_unknown) for row in lm.score_file("sentences.txt")]
             [('The cat drinks milk.', 0), ('The owl hunts mice.', 0)]
         """
-        how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries")
+        how = taken(options, "orders", "seed", "end", "per_token", "per_word", "word_boundaries", "top")
         scorer, totals = Scorer(self._engine, method, **how), Totals()
         reading = ReadOptions.of(options | {"encoding": encoding})
-        rows = texts_to_score(source(path), reading, text, context_column, list(map(str, listed(join_by))))
-        for row, score in score_rows(scorer, (row.after(context or None) for row in rows)):
+        given, keys = live(source(path), reading), list(map(str, listed(join_by)))
+        rows = (row.after(context or None) for row in texts_to_score(given, reading, text, context_column, keys))
+        for row, score in chain.from_iterable(score_rows(scorer, burst) for burst in bursts(given, rows)):
             if not totals.n_texts and context in row.fields:
                 hint = f"for the column of that name, give {arg('context_column')}"
                 note(f"{arg('context', context)} is read as text; {hint}")
@@ -431,9 +445,12 @@ class LanguageModel:
             if not is_rows and (format := format_of(given, reading)):
                 return Document(document := DocumentFile(given, format), proofreader.file(document))
         SettingsError.require(reading.layout in (None, *layouts()), f"{arg('layout', reading.layout)} needs a file")
-        rows, again = tee(input_texts(given, reading, text))
-        corrections = proofreader.texts(row.text for row in rows)
-        return (Row(row.text, row.fields, found, row.column) for found, row in zip(corrections, again, strict=True))
+        given = live(given, reading)
+        return (
+            Row(row.text, row.fields, found, row.column)
+            for rows, again in map(tee, bursts(given, input_texts(given, reading, text)))
+            for found, row in zip(proofreader.texts(row.text for row in rows), again, strict=True)
+        )
 
     def correct_document(
         self, path: PathLike, *, caution: float = 0.0, protect: str | Iterable[str] = (), **options: Any
@@ -469,7 +486,7 @@ class LanguageModel:
         Args:
             prompt: One text or many.
             max_tokens: The most tokens to write; with `suffix`, exactly this many.
-            full: In place of each string, give its `prompt`, its `continuation`, and the whole `text` with the suffix.
+            full: In place of each string, give its `prompt`, `continuation`, `n_tokens`, and whole `text`.
             **options:
                 temperature: Below 1 sharpens the distribution, and 0 is greedy.
                 top_k: Sample among the k likeliest tokens.
@@ -484,10 +501,7 @@ class LanguageModel:
             >>> lm.generate("The cat", max_tokens=2)
             ' drinks milk'
         """
-        writer, prompts = self._generator(max_tokens, options), listed(prompt)
-        written: list[Any] = writer(prompts)
-        if full:
-            written = [Generation(x, y, x + y + writer.ending) for x, y in zip(prompts, written, strict=True)]
+        written = [x if full else x.continuation for x in self._generator(max_tokens, options)(listed(prompt))]
         return written[0] if isinstance(prompt, str) else written
 
     def stream(self, prompt: str, max_tokens: int = 32, *, full: bool = False, **options: Any) -> Iterator[str]:

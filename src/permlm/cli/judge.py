@@ -49,6 +49,7 @@ def score(
     orders: int = 4,
     seed: int = 0,
     per_token: Switch = False,
+    top: int = 0,
     per_word: Switch = False,
     word_boundaries: Switch = False,
     out: Path | None = None,
@@ -70,6 +71,7 @@ def score(
         orders: How many random orders to average over.
         seed: Of the random orders.
         per_token: Also give each token's log-probability and characters; in JSON, its entropy and rank too.
+        top: With --per-token, also give this many of the likeliest tokens in each token's place.
         per_word: Also give each word's log-probability, characters, surprisal and entropy in bits, and rank.
         word_boundaries: As --per-word, but the probability that a word has ended counts for it, not for the next.
             A text's own score then includes that its last word is whole.
@@ -80,7 +82,7 @@ def score(
     SettingsError.require(not (out and (json or per_token)), "--out takes neither --json nor --per-token")
     is_shaded = has_colour() and not json
     how: dict[str, Any] = {"orders": orders, "seed": seed, "context": context, "per_token": per_token, "end": end}
-    how |= {"context_column": context_column, "join_by": join_by or ()}
+    how |= {"context_column": context_column, "join_by": join_by or (), "top": top}
     how |= {"per_word": per_word or is_shaded or bool(out), "word_boundaries": word_boundaries} | given(reading)
     rows = open_model(model, options).score_file(input, method, text=text, **how)
     if out:
@@ -95,7 +97,8 @@ def score(
         shown = shaded(row.text, result.words or []) if is_shaded else one_line(row.text)
         print(f"{result.log_prob:.3f}", perplexity, shown, sep="\t")
         for token in result.tokens or []:
-            print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token)
+            best = (f"{guess.text!r} {guess.log_prob:.3f}" for guess in getattr(token, "best", []))
+            print_columns("", f"{token.log_prob:.3f}", f"{token.start}-{token.end}", token.token, *best)
         for word in (result.words or []) if per_word or word_boundaries else []:
             print_columns(
                 "", f"{word.log_prob:.3f}", f"{word.start}-{word.end}", word.word, f"{word.surprisal:.2f} bits"

@@ -13,15 +13,16 @@ from cyclopts import App, CycloptsError, Group, Parameter
 import permlm
 from permlm.cli import correct, fill, judge, study, train, use
 from permlm.cli.help import grouped_help, pretrain_help
+from permlm.cli.serve import serve
 from permlm.errors import PermlmError, SettingsError
 from permlm.messages import ON_COMMAND_LINE, printable
 
 _USER_ERROR = 2
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 _LISTINGS = [*use.COMMANDS, *fill.COMMANDS, *judge.COMMANDS, *correct.COMMANDS]
-_COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS]
+_COMMANDS = [*train.COMMANDS, *_LISTINGS, *study.COMMANDS, serve]
 _GROUPS = {
-    "Use a model": "fill score correct pairs generate embed",
+    "Use a model": "fill score correct pairs generate embed serve",
     "Train a model": "pretrain finetune predict evaluate prepare export",
     "Learn the method": "demo explain compare",
 }
@@ -90,6 +91,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Files and pipes get UTF-8 whatever the locale; a terminal gets escapes for what it cannot show.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+        sys.stdout.reconfigure(line_buffering=True)  # a program may wait for one answer before it asks again
     status = run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:

@@ -66,7 +66,7 @@ def explain(
         head: Whose attention is shown, from 1. Default: the first.
         top: Predictions for each target. Default: 3.
         second_segment: The position at which a second segment starts.
-        out: A new .svg or .png file to draw in.
+        out: A new .svg or .png file to draw in; or an .html file, in which the first order can be changed.
     """
     how: dict[str, Any] = {"layer": layer, "head": head, "top": top, "second_segment": second_segment}
     lm = None if model is None else open_model(model, options)

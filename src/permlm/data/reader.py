@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from permlm.data.cells import distinct
 from permlm.data.folders import files_in, parquet_parts
@@ -21,12 +21,15 @@ from permlm.data.layouts.parquet import Parquet
 from permlm.data.layouts.table import TABLE_SUFFIXES, Table
 from permlm.data.layouts.xlsx import Xlsx
 from permlm.data.nested import flattened
+from permlm.data.pipe import LivePipe
 from permlm.data.records import Layout, ReadHints, Record, Records
 from permlm.data.sentences import as_sentences
 from permlm.data.textfile import TextFile
 from permlm.errors import DataError
 from permlm.messages import arg
+from permlm.settings import ReadOptions
 
+T = TypeVar("T")
 Source = str | os.PathLike[str] | TextFile | Iterable[Mapping[str, Any]]
 
 _IN_MEMORY = "the data"
@@ -45,6 +48,20 @@ def read_records(source: Source, hints: ReadHints) -> Records:
     if not records.has_columns:
         return records
     return as_sentences(replace(records, stream=flattened(records.stream)), hints)
+
+
+def live(source: Source, options: ReadOptions) -> Source:
+    """The same source. But a pipe of lines or of JSON, whose layout needs no guess, is then never read ahead."""
+    if options.layout not in ("lines", "json") or not isinstance(source, str | TextFile):
+        return source
+    file = TextFile(Path(os.path.expanduser(source)), options.encoding) if isinstance(source, str) else source
+    file.live = LivePipe() if file.is_pipe else None
+    return file if file.live else source
+
+
+def bursts(source: Source, items: Iterable[T]) -> Iterable[Iterable[T]]:
+    """`items` are made of the source's records. A job that batches them answers each burst before it takes the next."""
+    return source.live.bursts(items) if isinstance(source, TextFile) and source.live else [items]
 
 
 def name_of(source: Source) -> str:

@@ -55,10 +55,12 @@ class Records:
     @cached_property
     def sample(self) -> list[Record]:
         self.stream = iter(self.stream)
-        return sample_of(self.stream, lambda record: sum(len(str(value)) + 20 for value in record.fields.values()))
+        ready = next(self.file.live.bursts(self.stream), ()) if self.file and self.file.live else self.stream
+        return sample_of(ready, lambda record: sum(len(str(value)) + 20 for value in record.fields.values()))
 
     def __iter__(self) -> Iterator[Record]:
-        return chain(self.sample, self.stream)
+        sample = self.file.live.replayed(self.sample) if self.file and self.file.live else self.sample
+        return chain(sample, self.stream)
 
     def whole(self) -> Self:
         """Hold all of them in memory, so that every row counts when the columns are chosen."""

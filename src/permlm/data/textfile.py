@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from permlm.data.encoding import encoding_of, is_utf8
+from permlm.data.pipe import LivePipe
 from permlm.errors import DataError, SettingsError, StorageError
 from permlm.messages import Tally, arg, note
 from permlm.storage import read_bytes
@@ -42,6 +43,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.encoding = path, encoding
+        self.live: LivePipe | None = None
         self._said: set[str] = set()
         self._whole: bytes | None = None
         self._start: list[str] | None = None
@@ -98,6 +100,8 @@ class TextFile:
                     line = self._checked(line.removesuffix("\n").removeprefix("\ufeff"), number)
                     if "\0" in line:
                         nuls.add(f"line {number}", line.count("\0"))
+                    if self.live:
+                        self.live.n_taken = number
                     yield line.replace("\0", "")
         except UnicodeError as error:
             raise DataError(f"{self} is not valid {self.encoding} after line {number}: {error}") from error
@@ -111,6 +115,8 @@ class TextFile:
         raw: Any = io.BytesIO(self._whole or b"")
         if self._whole is None:
             raw = sys.stdin.buffer if str(self.path) == "-" else stack.enter_context(self.path.open("rb"))
+        if self.live:
+            self.live.stream, raw = raw, self.live
         raw = io.BufferedReader(raw, _BUFFER_BYTES)
         stack.callback(_let_go, raw)
         if raw.peek(2)[:2] == b"\x1f\x8b":

@@ -1,6 +1,7 @@
 """Writing on from prompts, token by token, with an exact cache."""
 
 import math
+import typing
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class Generation:
     prompt: str
     continuation: str
     text: str  # the prompt, the continuation and the suffix, joined
+    n_tokens: int  # that were written. Fewer than were allowed means that the model ended the text
 
 
 @dataclass
@@ -93,20 +95,22 @@ class Generator:
             f"no {arg('suffix')} or {arg('reencode_every')}",
         )
 
-    def __call__(self, prompts: Sequence[str]) -> list[str]:
+    def __call__(self, prompts: Sequence[str]) -> list[Generation]:
         texts, loops = [], list[str]()
         for block in in_blocks(prompts, _PROMPTS_AT_ONCE):
             rows = [self._row(prompt) for prompt in block]
             for _ in self._write(rows):
                 pass
             loops += filter(None, map(self._loop, rows))
-            texts += [self._spelled(prompt, row.written) for prompt, row in zip(block, rows, strict=True)]
+            for prompt, row in zip(block, rows, strict=True):
+                written = self._spelled(prompt, row.written)
+                texts.append(Generation(prompt, written, prompt + written + self.ending, len(row.written)))
         report_unknown(self.engine.tokenizer, [*prompts, self.ending])
         _report_loops(loops)
         return texts
 
-    def stream(self, prompt: str) -> Iterator[str]:
-        """The same text as a call gives, in pieces as it is written."""
+    def stream(self, prompt: str) -> typing.Generator[str, None, int]:
+        """The same text as a call gives, in pieces as it is written. It returns the number of tokens."""
         row, first, shown = self._row(prompt), 0, ""  # `shown` is the text of the tokens from `first` on
         report_unknown(self.engine.tokenizer, [prompt, self.ending])
         for _ in self._write([row]):
@@ -121,6 +125,7 @@ class Generator:
         if rest := self._spelled(prompt, row.written[first:])[len(shown) :]:
             yield rest
         _report_loops([loop] if (loop := self._loop(row)) else [])
+        return len(row.written)
 
     def _recent(self, prompt: str, ids: list[int]) -> tuple[int, str] | None:
         """Where the last few tokens start, at a whole character, and their text."""

@@ -11,13 +11,23 @@ import numpy as np
 from permlm.engine.batching import overlapping
 from permlm.engine.engine import Engine
 from permlm.engine.requests import Measure, ScoringRequest, Stream
-from permlm.errors import UnsupportedError
-from permlm.inference.words import ENTROPY, LOG_PROB, RANK, TokenMeasures, WordScore, with_boundaries, word_scores
+from permlm.errors import SettingsError, UnsupportedError
+from permlm.inference.words import (
+    ENTROPY,
+    LIKELIEST,
+    LOG_PROB,
+    RANK,
+    TokenMeasures,
+    WordScore,
+    with_boundaries,
+    word_scores,
+)
 from permlm.messages import arg
 from permlm.notebook import Shown
 from permlm.settings import check_choice, check_number
 from permlm.text.checks import check_text
 from permlm.text.continuation import tokenize_parts
+from permlm.text.normalise import Span
 from permlm.text.tokenizer import Tokens
 from permlm.text.unknown import UnknownTokens, spelling_log_probs
 
@@ -35,6 +45,17 @@ class TokenScore:
     log_prob: float
     entropy: float  # in bits, of the distribution that it was predicted from
     rank: int  # in that distribution, from 1
+
+
+@dataclass(frozen=True)
+class Guess:
+    text: str  # that the token would add, with any space before it
+    log_prob: float
+
+
+@dataclass(frozen=True)
+class GuessedToken(TokenScore):
+    best: list[Guess]  # the likeliest tokens in its place
 
 
 @dataclass(frozen=True)
@@ -80,12 +101,18 @@ class Scorer:
     per_word: bool = False
     word_boundaries: bool = False
     end: bool | None = None  # whether to score the end, if the model has learned it. By default, not after a context
+    top: int = 0
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, Method)
         check_number("orders", self.orders, 1, 10_000)
         check_number("seed", self.seed, 0)
         self.engine.require_head()
+        check_number("top", self.top, 0, min(100, self.engine.tokenizer.vocab_size))
+        SettingsError.require(
+            not self.top or (self.per_token and self._n_orders == 1),
+            f"{arg('top')} needs {arg('per_token')} and one order",
+        )
         UnsupportedError.require(
             self.method == "forward" or self.engine.abilities.fills_gaps,
             f"a {self.engine.abilities.objective} model scores only forward, not {self.method}",
@@ -100,7 +127,7 @@ class Scorer:
     @cached_property
     def _measure(self) -> Measure:
         if self.per_token or self.per_word or self.word_boundaries:
-            return TokenMeasures(self.engine, self.word_boundaries)
+            return TokenMeasures(self.engine, self.word_boundaries, self.top)
         return lambda log_probs_PV, labels_P1: log_probs_PV.gather(1, labels_P1)
 
     def __call__(self, texts: Iterable[TextInParts]) -> Iterator[Score]:
@@ -131,7 +158,7 @@ class Scorer:
         # From left to right a text is open-ended. In the other orders, the model has to see where it ends.
         after = [] if counts_end or self.method == "forward" else abilities.closing if end is None else [end]
         ids = np.array(before + scored + after, dtype=np.int64)
-        measures = np.zeros((len(ids), 4 if isinstance(self._measure, TokenMeasures) else 1))
+        measures = np.zeros((len(ids), LIKELIEST + 2 * self.top if isinstance(self._measure, TokenMeasures) else 1))
         first, stop = len(before), len(before) + len(scored)
         return _Text(list(zip(parts, tokens, strict=True)), ids, first, stop, measures, counts_end)
 
@@ -245,11 +272,16 @@ class Scorer:
         tokenizer, total, tokens, words = self.engine.tokenizer, float(log_probs.sum()), None, None
         if self.per_token:
             rows = zip(ids, [*own.offsets, (len(text), len(text))], measures.tolist(), strict=False)
-            tokens = [
-                TokenScore(tokenizer.piece(token), *span, row[LOG_PROB], row[ENTROPY], round(row[RANK]))
-                for token, span, row in rows
-            ]
+            tokens = [self._token(*row) for row in rows]
         if self.per_word or self.word_boundaries:
             words = word_scores(text, own.offsets, log_probs, measures)
         n_unknown = sum(token == tokenizer.special.unknown for token in ids)
         return Score(text, self.method, total, len(ids), n_unknown, perplexity_of(total, len(ids)), tokens, words)
+
+    def _token(self, token: int, span: Span, row: list[float]) -> TokenScore:
+        tokenizer = self.engine.tokenizer
+        own = (tokenizer.piece(token), *span, row[LOG_PROB], row[ENTROPY], round(row[RANK]))
+        if not self.top:
+            return TokenScore(*own)
+        likeliest = zip(row[LIKELIEST : -self.top], row[-self.top :], strict=True)
+        return GuessedToken(*own, [Guess(tokenizer.readable(round(other)), value) for value, other in likeliest])

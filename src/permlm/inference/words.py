@@ -18,7 +18,7 @@ from permlm.text.tokenizer import Tokenizer
 _WORD = rf"{UNSPACED_CHARACTER}\p{{M}}*|(?:(?!{UNSPACED_CHARACTER})\S)+"
 _SEGMENTED = regex.compile(rf"{UNSPACED_CHARACTER} +{UNSPACED_CHARACTER}").search
 _LONGEST_MEAN_WORD = 4  # characters, where someone has put spaces between the words of a script that has none
-LOG_PROB, ENTROPY, RANK, BOUNDARY = range(4)  # the columns that `TokenMeasures` gives
+LOG_PROB, ENTROPY, RANK, BOUNDARY, LIKELIEST = range(5)  # the columns that `TokenMeasures` gives
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,13 @@ class WordScore:
 
 
 class TokenMeasures:
-    """For each target: its log-probability, the entropy, its rank, and the probability that a word ends before it."""
+    """For each target: its log-probability, the entropy, its rank, and the probability that a word ends before it.
 
-    def __init__(self, engine: Engine, with_boundaries: bool) -> None:
-        self.boundary_V = None
+    From the column `LIKELIEST` on come the `top` likeliest tokens: first their log-probabilities, and then their ids.
+    """
+
+    def __init__(self, engine: Engine, with_boundaries: bool, top: int = 0) -> None:
+        self.boundary_V, self.top, self.n_tokens = None, top, engine.tokenizer.vocab_size
         if with_boundaries:
             tokenizer = engine.tokenizer
             self.boundary_V = torch.zeros(engine.abilities.vocab_size)
@@ -49,7 +52,8 @@ class TokenMeasures:
         boundary_P = (
             entropy_P * 0 if self.boundary_V is None else (probs_PV * self.boundary_V.to(probs_PV.device)).sum(1)
         )
-        return torch.stack([own_P1[:, 0], entropy_P, 1 + (log_probs_PV > own_P1).sum(1), boundary_P], 1)
+        own_P4 = torch.stack([own_P1[:, 0], entropy_P, 1 + (log_probs_PV > own_P1).sum(1), boundary_P], 1)
+        return torch.cat([own_P4, *log_probs_PV[:, : self.n_tokens].topk(self.top)], 1) if self.top else own_P4
 
 
 def with_boundaries(measures: np.ndarray, ids: np.ndarray, tokenizer: Tokenizer, opens_text: bool) -> np.ndarray:

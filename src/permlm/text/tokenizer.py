@@ -171,6 +171,10 @@ class Tokenizer(ABC):
         anchor, length = self._anchor
         return self._decode([anchor, *ids])[length:]
 
+    def readable(self, token: int) -> str:
+        """For people: the text that the token adds, and never `ĠYork`. A special token goes by its name."""
+        return self.piece(token) if token in self.special.all else self.continuation([token])
+
     @cached_property
     def _anchor(self) -> tuple[int, int]:
         ordinary = (token for token in range(self.vocab_size) if token not in self.special.all)

@@ -30,10 +30,10 @@ class Inspection:
     layer: int  # from 1, as is the head
     head: int
     ids: list[int]  # all that the network read: the text, and the frame of a BERT-family model
-    keys: list[str]  # the pieces of those ids, and then any placeholders
+    keys: list[str]  # the texts of those ids, and then any placeholders
     targets: list[int]  # indices into the ids
     log_probs: list[float]  # of each target's own token
-    best: list[list[tuple[str, float]]]  # each target's likeliest pieces, with their probabilities
+    best: list[list[tuple[str, float]]]  # each target's likeliest tokens, with their probabilities
     visible: np.ndarray  # [targets, keys], as are the weights and each term
     weights: np.ndarray
     terms: dict[str, np.ndarray]  # their sum is the score
@@ -77,8 +77,20 @@ class Inspector:
         """A clm model has just the one. Any other has no such list."""
         return [] if Abilities.of(self.model).fills_gaps else [",".join(str(n + 1) for n in range(len(text_ids)))]
 
+    def tokens_of(self, text: str) -> list[str]:
+        """A token that holds only some of a character's bytes is shown as that character, and a mark."""
+        ids, offsets = self.model.tokenizer.tokenize(text)
+        shown = zip(map(self._text_of, ids), (text[start:end].strip() for start, end in offsets), strict=True)
+        return [f"{typed}…" if "\ufffd" in own and "\ufffd" not in typed else own for own, typed in shown]
+
+    def _text_of(self, token: int) -> str:
+        """Without the space before it, unless it is nothing else."""
+        tokenizer = self.model.tokenizer
+        text = tokenizer.piece(token) if token in tokenizer.special.all else tokenizer.continuation([token])
+        return text.lstrip(" ") or " "
+
     def __call__(self, text_ids: list[int], order: Order) -> Inspection:
-        model, piece = self.model, self.model.tokenizer.piece
+        model = self.model
         abilities = Abilities.of(model)
         before, after = abilities.window_opening, abilities.gap_closing
         ids, targets = before + text_ids + after, [len(before) + index for index in order.targets]
@@ -93,15 +105,16 @@ class Inspector:
             found = {name: torch.cat([part[name] for part in parts]).float().cpu() for name in parts[0]}
         log_probs_PV, seen, weights = (found.pop(name) for name in ("log_probs", "visible", "weights"))
         likeliest = zip(*log_probs_PV[:, : model.tokenizer.vocab_size].topk(self.top), strict=True)
+        placeholders = [model.tokenizer.special.mask] * (seen.shape[1] - len(ids))
         return Inspection(
             model.objective,
             self.layer,
             self.head,
             ids,
-            [piece(token) for token in ids + [model.tokenizer.special.mask] * (seen.shape[1] - len(ids))],
+            [*map(self._text_of, before), *order.tokens, *map(self._text_of, after + placeholders)],
             targets,
             log_probs_PV[range(len(targets)), [ids[at] for at in targets]].tolist(),
-            [list(zip(map(piece, tokens.tolist()), x.exp().tolist(), strict=True)) for x, tokens in likeliest],
+            [list(zip(map(self._text_of, tokens.tolist()), x.exp().tolist(), strict=True)) for x, tokens in likeliest],
             seen.bool().numpy(),
             (weights * seen).numpy(),
             {name: term.numpy() for name, term in found.items()},

@@ -160,6 +160,8 @@ def _model(found: Inspection) -> list[Section]:
         f"Each row is {found.objective.predicts_from}.",
         "Terms are divided by √H, and only differences within a row count.",
     ]
+    if len(keys) > len(found.ids):
+        lines.append(f"Each {keys[-1]} at the end is a placeholder, which shows a converted model how wide a gap is.")
     if "segment" not in found.terms:
         lines.append("Without relative positions, q and k carry position and segment themselves.")
     elif not found.terms["segment"].any():

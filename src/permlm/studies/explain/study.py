@@ -16,6 +16,7 @@ from permlm.studies.explain.inspection import Inspection, Inspector
 from permlm.studies.explain.order import Order, read_orders, split_text
 from permlm.studies.explain.page import page_of
 from permlm.studies.explain.terminal import draw_text
+from permlm.studies.explain.web import write_page
 from permlm.text.checks import check_text
 from permlm.text.unknown import report_unknown
 
@@ -64,7 +65,7 @@ def explain(
         head: Whose attention is shown, from 1. By default the first.
         top: Predictions for each target. By default 3.
         second_segment: The position at which a second segment starts.
-        out: A new .svg or .png file to draw in.
+        out: A new .svg or .png file to draw in; or an .html file, in which the first order can be changed.
 
     Example:
         >>> "p(cat | The milk)" in str(permlm.explain("The cat milk", order=[3, 1, 2]))
@@ -77,7 +78,8 @@ def explain(
         SettingsError.require(model or value is None, f"{arg(name)} needs {arg('model')}")
     check_text(text, "the text")
     if out:
-        SettingsError.require(out.suffix.lower() in (".svg", ".png"), f"{arg('out')} {out} must end in .svg or .png")
+        is_known = out.suffix.lower() in (".svg", ".png", ".html")
+        SettingsError.require(is_known, f"{arg('out')} {out} must end in .svg or .png, or in .html")
         require_unused(out)
     if model is None:
         orders, inspections = read_orders(split_text(text), spellings, cut, seed), []
@@ -85,11 +87,15 @@ def explain(
         lm = model if isinstance(model, LanguageModel) else load(model)
         inspector, ids = Inspector.of(lm._model, **view), lm.tokenizer.encode(text)
         report_unknown(lm.tokenizer, [text])
-        orders = read_orders(list(map(lm.tokenizer.piece, ids)), spellings or inspector.only_orders(ids), cut, seed)
+        orders = read_orders(inspector.tokens_of(text), spellings or inspector.only_orders(ids), cut, seed)
         inspections = [inspector(ids, order) for order in orders]
-    if out:
+    explanation = Explanation(orders, inspections)
+    if out and out.suffix.lower() == ".html":
+        write_page(text, next(explanation.as_json()), out)
+    elif out:
         from permlm.studies.explain.picture import draw_picture  # matplotlib is slow to import
 
         draw_picture(page_of(orders, inspections), out)
+    if out:
         say(f"Wrote {out}")
-    return Explanation(orders, inspections)
+    return explanation

@@ -5,7 +5,7 @@ from inspect import getattr_static
 from pathlib import Path
 from typing import Any
 
-from permlm.data.reader import Source, name_of
+from permlm.data.reader import Source, bursts, live, name_of
 from permlm.data.sheet import check_sheet
 from permlm.engine.batching import in_blocks
 from permlm.engine.model import Model
@@ -98,10 +98,11 @@ def evaluate_task(model: Model, sources: Sequence[Source], options: EvaluateOpti
 
 
 def predict_file(model: Model, source: Source, options: ColumnOptions) -> Iterator[tuple[Example, Prediction]]:
-    task, unknown = task_of(model), UnknownTokens(model.tokenizer)
-    for examples in in_blocks(task.inputs(source, options), 512):
-        unknown.add(distinct_texts(examples))
-        yield from zip(examples, task.predict(examples), strict=True)
+    task, unknown, source = task_of(model), UnknownTokens(model.tokenizer), live(source, options)
+    for burst in bursts(source, task.inputs(source, options)):
+        for examples in in_blocks(burst, 512):
+            unknown.add(distinct_texts(examples))
+            yield from zip(examples, task.predict(examples), strict=True)
     task.announce_cuts()
     unknown.report()
 

@@ -58,9 +58,8 @@ class ExampleTable:
             others = f"and {arg('label')} name others" if labels else "names another"
             note(f"{records.source}: {found} ({arg('text')} {others})")
             for column in texts:
-                DataError.require(
-                    any(records.column(column)), f"{records.source}: the column {column!r} has no text in any row"
-                )
+                has_text = any(records.column(column)) or (records.file and records.file.live)  # more rows may come
+                DataError.require(has_text, f"{records.source}: the column {column!r} has no text in any row")
         empty = Tally("Keeping", "empty text")
         for record in records:
             own = (record.fields["text"],) if records.layout == "lines" else tuple(map(record.cell, texts))
