@@ -495,5 +495,5 @@ def test_the_pre_commit_hook_checks_documents(run, rules, cli):
     [hook] = yaml.safe_load((Path(__file__).parents[1] / ".pre-commit-hooks.yaml").read_text())
     names = ["a.md", "b.TEX", "c.txt", "d.py", "e.csv", "requirements-dev.txt", ".permlm-words.txt"]
     chosen = [saved(x, "mikl") for x in names if re.search(hook["files"], x) and not re.search(hook["exclude"], x)]
-    status, output, _ = cli(*hook["entry"].split()[1:], run, *hook["args"][1:], *chosen)
-    assert status == 1 and [line.split(":")[0] for line in output.splitlines()] == names[:3]
+    status, output, errors = cli(*hook["entry"].split()[1:], run, *hook["args"][1:], *chosen)
+    assert status == 1 and [line.split(":")[0] for line in output.splitlines()] == names[:3], errors

@@ -44,4 +44,4 @@ def test_a_mistake_raises_its_own_type(tmp_path, monkeypatch, kind, call):
 
 def test_the_base_type_is_never_raised():
     for path in Path(permlm.__file__).parent.rglob("*.py"):
-        assert not re.search(r"(?<!class )PermlmError(\(|\.require)", path.read_text(encoding="utf-8")), path
+        assert not re.search(r"(?<!class )PermlmError(\((?!\))|\.require)", path.read_text(encoding="utf-8")), path

@@ -106,7 +106,7 @@ def test_every_commands_help_has_an_example_that_parses(cli):
 def test_links_lead_to_their_file_heading_and_function(page):
     links = re.findall(r"\[([^\]]*)\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8"))
     for title, path, anchor in links:
-        text = (PAGES[page].parent / (path or page)).read_text(encoding="utf-8")
+        text = (PAGES[page].parent / (path or page)).read_text(encoding="utf-8", errors="replace")  # or an image
         headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+ .*", text, re.MULTILINE)]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (path, anchor)
         for name in re.findall(r"(\w+)(?<!\.py)`", title) if path.endswith(".py") else []:

@@ -117,6 +117,9 @@ def test_the_first_releases_program_resumes_every_kind_of_run_and_gets_its_answe
     # These scores were wrong then. Forward and random ones depended on the length of a text that takes several
     # windows, or that a masked model reads. RoBERTa's tokenizer scored the space at the end.
     for answers in (ours, theirs):
+        for filling in (x for own in answers.values() if "fillings" in own for x in own["fillings"]):
+            for newer in ("share", "order", "steps"):
+                filling.pop(newer, None)
         for name in filter(re.compile("bert|mlm").search, answers):
             if "scores" in answers[name]:
                 answers[name]["scores"] = [] if name == "roberta" else answers[name]["scores"][1::2]

@@ -25,11 +25,8 @@ _AROUND = 60  # characters that are shown on each side of a finding
 
 def correct(
     model: Model,
-    input: Annotated[
-        list[str], Parameter(allow_leading_hyphen=True, help="Documents or tables, or - for standard input.")
-    ],
     /,
-    *,
+    *inputs: Annotated[str, Parameter(allow_leading_hyphen=True, help="Documents or tables, or - for standard input.")],
     check: Switch = False,
     diff: Switch = False,
     write: Switch = False,
@@ -53,26 +50,27 @@ def correct(
         caution: Each edit must gain this many nats more than usual. Below 0, more is changed.
         protect: A file of names and terms to leave alone, one a line. The nearest .permlm-words.txt counts too.
     """
-    for path in input:
+    SettingsError.require(inputs, "give a file to correct, or - for standard input")
+    for path in inputs:
         SettingsError.require(path == "-" or path[:1] != "-" or os.path.exists(path), f"Unknown option: {path}")
     switches = {"check": check, "diff": diff, "write": write, "interactive": interactive, "json": json}
     modes = [name for name, is_on in switches.items() if is_on]
     SettingsError.require(len(modes) <= 1, "give only one of --check, --diff, --write, --interactive and --json")
-    SettingsError.require(not ((write or interactive) and "-" in input), "standard input cannot be changed in place")
+    SettingsError.require(not ((write or interactive) and "-" in inputs), "standard input cannot be changed in place")
     SettingsError.require(json or not (text and modes), "--text is for a table, which takes only --json")
     terms = list(permlm.read_lines(protect)) if protect else []
     how: dict[str, Any] = {"caution": caution, "protect": terms, **given(reading)}
     lm, mode, counts = open_model(model, options), next(iter(modes), ""), Counter[str]()
-    for path in dict.fromkeys(input):
+    for path in dict.fromkeys(inputs):
         try:
             takes_tables = json or not mode
             found = lm.correct_file(path, text=text, **how) if takes_tables else lm.correct_document(path, **how)
             if json or not isinstance(found, permlm.Document) or (sys.stdout.isatty() and not mode):
-                counts += _print_rows(found, path, json, names_file=len(input) > 1)
+                counts += _print_rows(found, path, json, names_file=len(inputs) > 1)
             else:
                 counts += _act_on(found, path, mode)
         except (DataError, StorageError) as error:
-            if len(input) == 1:
+            if len(inputs) == 1:
                 raise
             note(f"permlm: error: {error}")
             counts["failed"] += 1
@@ -80,7 +78,7 @@ def correct(
             break
     more = f" and {counts['suggestions']:,} suggestion(s), which --interactive reviews" * (counts["suggestions"] > 0)
     say(f"{'Found' if check or diff else 'Made'} {counts['edits']:,} edit(s){more}")
-    DataError.require(not counts["failed"], f"{counts['failed']:,} of {len(input):,} files could not be corrected")
+    DataError.require(not counts["failed"], f"{counts['failed']:,} of {len(inputs):,} files could not be corrected")
     return int(check and counts["edits"] > 0)
 
 
