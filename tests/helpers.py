@@ -139,8 +139,8 @@ def gradients(network, batch, memory):
     return [output.query, *(weight.grad for weight in network.parameters() if weight.grad is not None)]
 
 
-def from_hub(name):
+def from_hub(name, **options):
     try:
-        return permlm.load(name)
+        return permlm.load(name, **options)
     except permlm.HubError as error:
         pytest.skip(str(error))

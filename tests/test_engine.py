@@ -9,7 +9,7 @@ from helpers import close, letters, random_lm
 from torch import nn
 
 import permlm
-from permlm.inference.correction import confusions
+from permlm.inference.correction import alphabetic
 
 GAPS = ["ab<mask>c", "<mask:1-3>dd", "abcab<mask:2>e<mask>", "e<mask:?>a", "a<mask>" + letters(150) + "<mask:2>"]
 HAN = "他她在再的"  # which correct can mistake for each other
@@ -54,9 +54,9 @@ def test_many_short_texts_are_filled_in_the_passes_that_one_takes(gap, n_passes)
 
 
 def test_correct_indexes_the_vocabulary_once(run, monkeypatch):
-    lm, built, build = permlm.load(run), [], confusions.Confusions.__init__
-    monkeypatch.setattr(confusions.Confusions, "__init__", lambda *arguments: built.append(build(*arguments)))
-    assert [lm.correct("The cat drinks mikl.", caution=-5).corrected for _ in range(2)] == ["The cat drinks milk."] * 2
+    lm, built, build = permlm.load(run), [], alphabetic._whole_words
+    monkeypatch.setattr(alphabetic, "_whole_words", lambda engine: built.append(engine) or build(engine))
+    lm.correct("Kočka pije mléko ráno."), lm.correct("Sova loví myši večer.")
     assert len(built) == 1
 
 
@@ -91,7 +91,7 @@ def test_a_call_and_a_training_step_overlap_and_each_keeps_its_own_mode():
 @pytest.mark.parametrize("job", JOBS)
 def test_a_cancelled_call_runs_no_further_pass_and_leaves_the_model_whole(job):
     lm, text, stop = random_lm(alphabet=HAN, text_end=8), chinese(300, 0), threading.Event()
-    expected = JOBS[job](lm, text)
+    expected = JOBS[job](random_lm(alphabet=HAN, text_end=8), text)
     passes = passes_of(lm, stop.set)
     with pytest.raises(permlm.CancelledError), permlm.cancel_on(stop):
         JOBS[job](lm, text)

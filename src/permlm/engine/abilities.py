@@ -17,7 +17,6 @@ class Abilities:
 
     fills_gaps: bool  # it can predict a token from the text on its right too, and so in any order
     scores_in_one_pass: bool  # however many targets there are. A masked model takes a pass for each
-    doubts_what_it_sees: bool  # as the BERT family has learned to, even at a token that is not masked
     is_causal: bool  # the state of a token depends only on the tokens up to it
     has_memory: bool  # a window can see the states of the windows before it
     predicts_with_memory: bool
@@ -50,7 +49,6 @@ class Abilities:
             width=config.width,
             fills_gaps=objective.sees_right,
             scores_in_one_pass=not is_masked,
-            doubts_what_it_sees=config.placeholders or (is_masked and text_end is None),
             is_causal=config.causal,
             has_memory=config.supports_memory,
             predicts_with_memory=config.supports_memory and not is_masked,

@@ -39,6 +39,13 @@ class Engine:
         """What `build` gives, built at the first call only. Two threads may both build it, and then share one."""
         return self._kept[build] if build in self._kept else self._kept.setdefault(build, build(self))
 
+    def weights_stamp(self) -> bytes:
+        """It changes with the weights, for a job that keeps answers. PyTorch's own count misses a fused optimiser."""
+        weights = [weight.detach().flatten() for weight in self.model.network.parameters()]
+        versions = [0 if weight.is_inference() else weight._version for weight in weights]
+        samples = torch.cat([weight[:: len(weight) // 64 + 1].float() for weight in weights])
+        return repr(versions).encode() + samples.cpu().numpy().tobytes()
+
     @cached_property
     def ordinary_V(self) -> np.ndarray:
         """True for the tokens that stand for text. The embedding may have rows that no token uses."""

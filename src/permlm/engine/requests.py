@@ -28,7 +28,7 @@ class ScoringRequest:
     ids: np.ndarray
     order: np.ndarray  # indices of the targets, in the order of prediction; all other tokens are context
     n_shared: int = 0  # leading tokens that other requests may start with too, and that see none of the rest
-    hides_targets: bool = True  # if not, every target sees the whole text, and itself in it
+    is_rough: bool = False  # a target need not see the earlier ones, so that any model takes one short pass
     stream: Stream | None = None
 
 

@@ -44,7 +44,7 @@ def passes(model: Model, request: ScoringRequest) -> Iterator[ScoringRequest]:
         f"a {model.objective.name} model reads left to right only: "
         "it can predict just a run of tokens that goes to the end of the text",
     )
-    if not request.hides_targets:
+    if request.is_rough:
         yield request
         return
     for ids, order in model.objective.passes(request.ids, request.order, model.tokenizer.special.mask):
@@ -64,12 +64,12 @@ class Scoring:
     def __call__(self, requests: Iterable[tuple[Any, ScoringRequest]]) -> Iterator[Scored]:
         rows = (_Pass(tag, x, request.ids[x.order]) for tag, request in requests for x in passes(self.model, request))
         for block in in_blocks(rows, _SORTED_TOGETHER):
-            plain, unhidden, by_prefix = [], [], dict[object, list[_Pass]]()
+            plain, masked, by_prefix = [], [], dict[object, list[_Pass]]()
             for row in block:
                 if row.request.stream:
                     yield from self._with_memory(row, row.request.stream)
-                elif not row.request.hides_targets:
-                    unhidden.append(row)
+                elif row.request.is_rough and self.model.network.config.placeholders:
+                    masked.append(row)
                 elif prefix := self._prefix_of(row.request):
                     by_prefix.setdefault(prefix, []).append(row)
                 else:
@@ -80,14 +80,16 @@ class Scoring:
                 else:
                     yield from self._after_prefix(group)
             yield from self._in_batches(plain, self._target_states)
-            yield from self._in_batches(unhidden, self._content_states)
+            yield from self._in_batches(masked, self._masked_states)
 
     def _target_states(self, batch: Batch) -> Tensor:
         return self.model.target_states(batch)[0]
 
-    def _content_states(self, batch: Batch) -> Tensor:
+    def _masked_states(self, batch: Batch) -> Tensor:
+        """A converted model still reads masks as its base did, which spares it a query and a token for each target."""
         assert batch.targets is not None
-        states_BTD = self.model.network(Batch(batch.tokens, real=batch.real)).content
+        tokens_BT = batch.tokens.scatter(1, batch.targets, self.model.tokenizer.special.mask)
+        states_BTD = self.model.network(Batch(tokens_BT, real=batch.real)).content
         return states_BTD.take_along_dim(batch.targets[:, :, None], 1)
 
     def _in_batches(

@@ -5,7 +5,7 @@ import { button, card, download, field, h, kept, put, t, textBox } from "./dom.j
 const LAYOUTS = { md: "markdown", markdown: "markdown", tex: "latex", html: "html", htm: "html", srt: "subtitles", vtt: "subtitles" };
 const KINDS = {
   spelling: "拼写", "unknown word": "生词", "missing space": "缺空格", "extra space": "多余空格", "capital letter": "大小写",
-  "confused word": "易混词", "word form": "词形", apostrophe: "撇号", "missing hyphen": "缺连字符", "word order": "词序",
+  "confused word": "易混词", "word form": "词形", agreement: "单复数", apostrophe: "撇号", "missing hyphen": "缺连字符", "word order": "词序",
   "doubled word": "重复的词", "run-on sentence": "断句", "wrong character": "错别字", "wrong word": "错词",
   "missing character": "漏字", "extra character": "多字", "doubled character": "重复的字", "character order": "字序",
   wrong: "用错", missing: "缺", extra: "多余", article: "冠词", preposition: "介词", verb: "动词", pronoun: "代词", comma: "逗号",

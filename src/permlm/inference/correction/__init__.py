@@ -1,1 +1,1 @@
-"""Spelling correction: propose edits, and keep those under which the text is much likelier."""
+"""Proofreading: a language proposes edits, and one search weighs them. Start with `corrector.py`."""

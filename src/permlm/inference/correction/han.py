@@ -1,6 +1,7 @@
 """Which Chinese characters are typed for which: by their sounds and shapes in Unicode's Unihan database."""
 
 import csv
+import math
 import re
 from collections import defaultdict
 from functools import cache
@@ -12,6 +13,7 @@ from rapidfuzz.process import cdist
 
 _TABLE = Path(__file__).with_name("han.tsv")
 _LOOK_ALIKES = 30
+_COMMONEST = 76_000  # the count of 的
 _PRONOUNS = ("他她它牠祂", "你妳")  # only the writer knows which is meant
 _NEAR = {"(?<=[zcs])h": "", "^[nr]": "l", "^f": "h", "ng$": "n", "v": "u"}  # many speakers hear no difference
 _LIKE_INITIALS = {"^[zcsjqx]": "z", "^[bph]": "b", "^[dt]": "d", "^[gk]": "g"}
@@ -31,6 +33,8 @@ class HanTable:
         for character in self.rows:
             for key in self._keys(character):
                 self._sharing[key].append(character)
+            for form in self.rows[character]["simplified"]:
+                self._sharing["simplified", form].append(character)
         self._syllables = [value for kind, value in self._sharing if kind == "near sound"]
         self._characters = list(self.rows)
         self._codes = [row["cangjie"].lstrip("X") or character for character, row in self.rows.items()]
@@ -68,6 +72,20 @@ class HanTable:
         for kind, value in keys:
             found |= dict.fromkeys(self._sharing[kind, value], "shape" if kind in ("phonetic", "part") else kind)
         return found
+
+    def variants(self, character: str) -> set[str]:
+        """Its forms in either script, itself included. None of them is a mistake for another."""
+        simplified = {character, *self.rows.get(character, {}).get("simplified", "")}
+        return simplified | {other for form in simplified for other in self._sharing.get(("simplified", form), ())}
+
+    def rarity(self, character: str) -> float:
+        """In nats, beside the commonest one. The counts are from a corpus of two million characters."""
+        count = max(int(self.rows.get(form, {}).get("count") or 0) for form in self.variants(character))
+        return math.log(_COMMONEST / (count + 5))
+
+    def script(self, character: str) -> str:
+        """The word "simplified" or "traditional", if only that script has the character."""
+        return self.rows.get(character, {}).get("script", "")
 
 
 @cache

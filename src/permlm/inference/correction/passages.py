@@ -1,91 +1,110 @@
-"""A text cut into passages that are read at once, and those into the units that an edit replaces."""
+"""A paragraph cut into passages of about a sentence, and those into the units that edits work on."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 import regex
 
 from permlm.engine.engine import Engine
-from permlm.engine.requests import ScoringRequest
-from permlm.inference.correction.confusions import COSTS, Confusions, is_han
 from permlm.text.normalise import Span
-from permlm.text.scripts import WORD_CHARACTER
+from permlm.text.scripts import WORD_CHARACTER, ends_sentence
 
-_PASSAGE_TOKENS = 96
-# Not the parts of an address, a contraction or a code, nor capitals.
-_WORD = regex.compile(rf"(?<![@/\\_#&]|{WORD_CHARACTER}['’.]?)\p{{Lu}}?\p{{Ll}}+(?![@/\\_]|['’.]?{WORD_CHARACTER})")
-_SENTENCE_END = regex.compile(r"[.!?。！？；\n]")
+_MOST_TOKENS, _FEWEST_CHARS = 96, 12
+_SENTENCE_START = regex.compile(
+    r"(?<=(?<!\b\p{Lu}\p{Ll}?)[.!?][\"”’)]? +)(?=[\"“‘(]?\p{Lu})|(?<=[。！？；][”」]?|\n)(?![”」])"
+)
+_UNIT = regex.compile(rf"{WORD_CHARACTER}+(?:['’]{WORD_CHARACTER}+)*|\S")
+_SHOUTED = regex.compile(r"\P{Ll}*\p{Lu}{2} \P{Ll}*\p{Lu}{2}\P{Ll}*").fullmatch
 
 
-@dataclass(eq=False)
-class Unit:
-    """A word, or a token of Chinese characters."""
+class Unit(NamedTuple):
+    """A word, a mark or a Chinese character. Those that share a token are one unit."""
 
+    text: str
     start: int  # characters of the passage
     end: int
     tokens: range  # indices into the passage's ids
-    costs_V: np.ndarray = field(repr=False)  # of having typed it for each token
-    suspicion: float = np.inf  # from a first glance
-    log_prob: float = 0.0  # given the rest of the passage, once that has been asked
 
 
-@dataclass
+@dataclass(frozen=True)
 class Passage:
-    start: int  # in the whole text
-    text: str
-    ids: np.ndarray  # in the model's frame
-    body: range  # the ids without the frame
-    units: list[Unit]
+    """All that its findings depend on, so equal passages are judged once."""
 
-    def replaced(self, tokens: range, new: Sequence[int]) -> np.ndarray:
-        return np.array([*self.ids[: tokens.start], *new, *self.ids[tokens.stop :]], dtype=np.int64)
+    engine: Engine
+    text: str  # as the model reads it: one that was typed in capitals is in small letters
+    fixed: tuple[Span, ...]
+    opens_sentence: bool
 
-    def gap(self, engine: Engine, tokens: range) -> ScoringRequest:
-        """For one token in place of these, which may be none. A decoder reads only the left side."""
-        ids = self.replaced(tokens, [self.ids[min(tokens.start, len(self.ids) - 1)]])
-        ids = ids if engine.abilities.fills_gaps else ids[: tokens.start + 1]
-        return ScoringRequest(ids, np.array([tokens.start]))
+    def encode(self, text: str) -> list[int]:
+        abilities = self.engine.abilities
+        return abilities.opening + self.engine.tokenizer.encode(text) + abilities.closing
 
+    @cached_property
+    def ids(self) -> list[int]:
+        return self.encode(self.text)
 
-def passages(engine: Engine, text: str, protected: Sequence[Span]) -> Iterator[Passage]:
-    ids, offsets = engine.tokenizer.tokenize(text)
-    before, after = engine.abilities.opening, engine.abilities.closing
-    room, first = min(_PASSAGE_TOKENS, engine.abilities.window - len(before + after) - 2), 0
-    is_protected = np.zeros(len(text), dtype=bool)
-    for start, end in protected:
-        is_protected[start:end] = True
-    while first < len(ids):
-        last = min(first + room, len(ids))
-        if last < len(ids):
-            ends = (n for n in range(last, first + room // 4, -1) if _SENTENCE_END.search(text, *offsets[n - 1]))
-            spaces = (n for n in range(last, first + room // 4, -1) if engine.tokenizer.spacing.spaced[ids[n]])
-            last = next(ends, None) or next(spaces, last)
-        start, end = offsets[first][0], offsets[last - 1][1]
-        spans = [(left - start, right - start) for left, right in offsets[first:last]]
-        own, body = np.array(before + ids[first:last] + after), range(len(before), len(before) + last - first)
-        found = _units(engine, text[start:end], own, body, spans)
-        units = [unit for unit in found if not is_protected[start + unit.start : start + unit.end].any()]
-        yield Passage(start, text[start:end], own, body, sorted(units, key=lambda unit: unit.start))
-        first = last
+    @cached_property
+    def units(self) -> list[Unit]:
+        offsets, first = self.engine.tokenizer.tokenize(self.text).offsets, len(self.engine.abilities.opening)
+        starts, ends, units = [start for start, _ in offsets], [end for _, end in offsets], list[Unit]()
+        for start, end in (match.span() for match in _UNIT.finditer(self.text)):
+            tokens = range(first + bisect_right(ends, start), first + bisect_left(starts, end))
+            if units and tokens.start < units[-1].tokens.stop:
+                start, tokens = units[-1].start, range(units.pop().tokens.start, tokens.stop)
+            elif tokens.start > first and not self.text[slice(*offsets[tokens.start - first - 1])].strip():
+                # Before a rare word the space is a token of its own, which a common word would include.
+                tokens = range(tokens.start - (self.engine.tokenizer.spaces == "pieces"), tokens.stop)
+            if tokens:
+                units.append(Unit(self.text[start:end], start, end, tokens))
+        return units
+
+    def may_change(self, start: int, end: int) -> bool:
+        """Nothing is put in next to a fixed span either, since the model may see only a stand-in for it."""
+        reach = 2 * (start == end)
+        return not any(start < right + reach and left - reach < end for left, right in self.fixed)
 
 
-def _units(engine: Engine, text: str, ids: np.ndarray, body: range, spans: list[Span]) -> Iterator[Unit]:
-    tokenizer, confusions = engine.tokenizer, engine.kept(Confusions)
-    for index, (start, end) in zip(body, spans, strict=True):
-        if is_han(typed := text[start:end]) and tokenizer.surfaces[ids[index]] == typed:
-            yield Unit(start, end, range(index, index + 1), confusions.of_characters(typed))
-    starts, ends = [start for start, _ in spans], [end for _, end in spans]
-    for word in _WORD.finditer(text):
-        first, last = bisect_right(ends, word.start()), bisect_left(starts, word.end())
-        if first < last and text[starts[first] : ends[last - 1]].strip() == word[0]:
-            # Before a rare word the space may be a token of its own, which the right word would include.
-            if first and not tokenizer.spacing.spaced[ids[body[first]]] and tokenizer.spaces == "pieces":
-                first -= tokenizer.surfaces[ids[body[first - 1]]] == " "
-            spaced = tokenizer.spaces == "dropped" or bool(tokenizer.spacing.spaced[ids[body[first]]])
-            costs_V = confusions.of_word(word[0], spaced)
-            opens_sentence = _SENTENCE_END.match(text[: word.start()].rstrip(" \"“'‘(")[-1:] or ".")
-            if word[0][0].isupper() and (last - first > 1 or not opens_sentence):
-                costs_V = costs_V + COSTS["name"]
-            yield Unit(*word.span(), body[first:last], costs_V)
+class Placed(NamedTuple):
+    passage: Passage
+    start: int  # in its paragraph
+    is_shouted: bool
+
+
+def passages(engine: Engine, text: str, fixed: Sequence[Span]) -> Iterator[Placed]:
+    fixed = sorted(fixed)
+    starts, reach = [start for start, _ in fixed], max((end - start for start, end in fixed), default=0)
+    for start, end, opens_sentence in _spans(engine, text):
+        near = fixed[bisect_left(starts, start - reach) : bisect_left(starts, end)]
+        own = tuple((left - start, right - start) for left, right in near if right > start)
+        typed = text[start:end]
+        is_shouted = bool(_SHOUTED(typed)) and len(typed.capitalize()) == len(typed)
+        read = regex.sub(r"\bi\b", "I", typed.capitalize()) if is_shouted else typed
+        yield Placed(Passage(engine, read, own, opens_sentence), start, is_shouted)
+
+
+def _spans(engine: Engine, text: str) -> Iterator[tuple[int, int, bool]]:
+    """Sentences. A very short one joins the next, and a very long one is cut at a comma or a space."""
+    abilities, start = engine.abilities, 0
+    room = min(_MOST_TOKENS, abilities.window - len(abilities.opening + abilities.closing) - 8)
+    for end in [*(match.start() for match in _SENTENCE_START.finditer(text)), len(text)]:
+        if end - start < _FEWEST_CHARS and end < len(text) and text[end - 1 : end] != "\n":
+            continue
+        sentence = text[start:end]
+        edges, first = [left for left, _ in engine.tokenizer.tokenize(sentence).offsets], 0
+        # A heading or an item of a list need not start with a capital.
+        opens_sentence, cut = bool(ends_sentence(sentence)), 0
+        while cut < len(sentence):
+            last = first + room
+            if last < len(edges):
+                places = range(last, first + room // 4, -1)
+                commas = (n for n in places if sentence[edges[n] - 1 : edges[n]] in (",", "，", ";"))
+                spaces = (n for n in places if " " in sentence[edges[n] - 1 : edges[n] + 1])
+                last = next(commas, None) or next(spaces, last)
+            piece = sentence[cut : edges[last] if last < len(edges) else len(sentence)]
+            if piece.strip():
+                yield start + cut + len(piece) - len(piece.lstrip()), start + cut + len(piece.rstrip()), opens_sentence
+            first, cut, opens_sentence = last, cut + len(piece), False
+        start = end
