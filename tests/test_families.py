@@ -19,9 +19,14 @@ from permlm.model.adapters import add_adapters
 from permlm.pretraining.start import converted
 from permlm.settings import PretrainOptions
 
+LONGER = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 30.0}
 VARIANTS = [(family, {}) for family in DECODERS] + [
     ("gpt2", {"tie_word_embeddings": False, "n_inner": 12, "activation_function": "relu"}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "rope_theta": 50.0}),
+    ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    ("llama", {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 0.05, "high_freq_factor": 4.0} | LONGER}),
+    ("qwen2", {"rope_scaling": {"type": "yarn"} | LONGER}),
+    ("qwen3", {"rope_scaling": {"rope_type": "yarn", "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False} | LONGER}),
     ("mistral", {"sliding_window": None}),
     ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}),
 ]
@@ -48,7 +53,8 @@ def test_a_decoder_scores_generates_and_goes_back_as_in_transformers(tmp_path, f
     unused = [0, *range(lm.tokenizer.vocab_size, 300)]
     theirs = peer.generate(prompt, do_sample=False, max_new_tokens=9, suppress_tokens=unused)[0, prompt.shape[1] :]
     assert lm.generate("the cat", 9, min_tokens=9) == lm.tokenizer.continuation(theirs.tolist()).rstrip("\ufffd")
-    lm.export(out := tmp_path / "out", "transformers")
+    lm.save(tmp_path / "saved")
+    permlm.load(tmp_path / "saved").export(out := tmp_path / "out", "transformers")
     agree_from_left_to_right(
         lm, hf.AutoModelForCausalLM.from_pretrained(out), hf.AutoTokenizer.from_pretrained(out), TEXT
     )
@@ -89,8 +95,8 @@ def test_modernbert_matches_beyond_its_local_window(tmp_path, settings, kernel):
 @pytest.mark.parametrize(
     ("family", "setting", "message"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope_scaling.rope_type = 'llama3'"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type = 'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 8.0}}, "rope_scaling.rope_type = 'dynamic'"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 2}}, "rope_parameters.mscale = 2"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("mistral", {"hidden_act": "relu2"}, "hidden_act 'relu2'"),

@@ -480,12 +480,14 @@ class LanguageModel:
             lambda document: Corrector(self._engine, caution, terms, document) if document else corrector
         )
 
-    def generate(self, prompt: str | Iterable[str], max_tokens: int = 32, *, full: bool = False, **options: Any) -> Any:
+    def generate(
+        self, prompt: str | Iterable[str], max_tokens: int | None = None, *, full: bool = False, **options: Any
+    ) -> Any:
         """The text that follows the prompt. It is greedy unless `temperature`, `top_k`, `top_p` or `seed` is given.
 
         Args:
             prompt: One text or many.
-            max_tokens: The most tokens to write; with `suffix`, exactly this many.
+            max_tokens: The most tokens to write; with `suffix`, exactly this many. By default 32, or 512 with `chat`.
             full: In place of each string, give its `prompt`, `continuation`, `n_tokens`, and whole `text`.
             **options:
                 temperature: Below 1 sharpens the distribution, and 0 is greedy.
@@ -494,6 +496,8 @@ class LanguageModel:
                 seed: Makes sampling repeatable.
                 repetition_penalty: Multiplies the log-probability of tokens that the text has already.
                 min_tokens: The text cannot end before this many.
+                chat: Put the prompt, as a user's message, into the model's chat template, and give the answer.
+                system: With `chat`, a system message.
                 suffix: Text to write towards.
                 reencode_every: Read all text so far in both directions again, after every so many tokens.
 
@@ -504,7 +508,9 @@ class LanguageModel:
         written = [x if full else x.continuation for x in self._generator(max_tokens, options)(listed(prompt))]
         return written[0] if isinstance(prompt, str) else written
 
-    def stream(self, prompt: str, max_tokens: int = 32, *, full: bool = False, **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str, max_tokens: int | None = None, *, full: bool = False, **options: Any
+    ) -> Iterator[str]:
         """`generate` for one prompt, in pieces as they are written.
 
         Args:
@@ -519,13 +525,18 @@ class LanguageModel:
         """
         writer = self._generator(max_tokens, options)
         pieces = writer.stream(prompt)
-        return filter(None, chain([prompt + next(pieces, "")], pieces, [writer.ending])) if full else pieces
+        return (
+            filter(None, chain([writer.opening(prompt) + next(pieces, "")], pieces, [writer.ending]))
+            if full
+            else pieces
+        )
 
-    def _generator(self, max_tokens: int, options: dict[str, Any]) -> Generator:
+    def _generator(self, max_tokens: int | None, options: dict[str, Any]) -> Generator:
         sampling = ("temperature", "top_k", "top_p", "seed", "repetition_penalty")
-        require_known(options, [*sampling, "min_tokens", "suffix", "reencode_every"])
+        require_known(options, [*sampling, "min_tokens", "suffix", "reencode_every", "chat", "system"])
         chance = Sampling(**taken(options, *sampling))
-        return Generator(self._engine, chance, max_tokens, **options)
+        default = 512 if options.get("chat") else 32
+        return Generator(self._engine, chance, default if max_tokens is None else max_tokens, **options)
 
     def embed(self, texts: str | Iterable[str], pooling: Pooling | None = None) -> np.ndarray:
         """[texts, width]: one vector for each text.

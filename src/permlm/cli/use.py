@@ -101,7 +101,9 @@ def generate(
     text: Text,
     /,
     *,
-    max_tokens: int = 32,
+    chat: Annotated[bool, Parameter(negative=())] = False,
+    system: str | None = None,
+    max_tokens: int | None = None,
     min_tokens: int = 1,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -119,7 +121,9 @@ def generate(
     Example: permlm generate run "The city is" --temperature 0.8 --seed 1
 
     Args:
-        max_tokens: The most tokens to write; with --suffix, exactly this many.
+        chat: Ask an instruction-tuned model: the text goes into its chat template, and the answer comes back.
+        system: With --chat, a system message.
+        max_tokens: The most tokens to write; with --suffix, exactly this many. Default: 32, or 512 with --chat.
         min_tokens: The text cannot end before this many.
         temperature: Below 1 sharpens the distribution, and 0 is greedy.
         top_k: Sample among the k likeliest tokens.
@@ -131,7 +135,7 @@ def generate(
     """
     lm, how = open_model(model, options), dict[str, Any](temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     how |= {"repetition_penalty": repetition_penalty, "min_tokens": min_tokens, "suffix": suffix}
-    how |= {"reencode_every": reencode_every, "full": True}
+    how |= {"reencode_every": reencode_every, "chat": chat, "system": system, "full": True}
     if text != "-" and not json:
         for piece in lm.stream(text, max_tokens, **how):
             print(printable(piece), end="", flush=True)

@@ -15,8 +15,9 @@ from torch import Tensor
 from permlm.engine.batching import in_blocks
 from permlm.engine.engine import Engine
 from permlm.engine.requests import Choice, DecodeRequest, DecodeState, StatesRequest, Stream
-from permlm.errors import UnsupportedError
+from permlm.errors import SettingsError, UnsupportedError
 from permlm.formats.generation_config import GenerationConfig
+from permlm.inference.chat import Chat
 from permlm.inference.sampling import Sampling
 from permlm.messages import arg, excerpt, note, report
 from permlm.settings import check_number
@@ -38,7 +39,7 @@ _MOST_BYTES = 4  # of a character
 class Generation:
     prompt: str
     continuation: str
-    text: str  # the prompt, the continuation and the suffix, joined
+    text: str  # the prompt, the continuation and the suffix, joined; in a chat, the answer alone
     n_tokens: int  # that were written. Fewer than were allowed means that the model ended the text
 
 
@@ -79,6 +80,8 @@ class Generator:
     min_tokens: int = 1
     suffix: str | None = None
     reencode_every: int | None = None
+    chat: bool = False
+    system: str | None = None
     text_only: bool = True  # of the tokens that stand for no text, only an end token is written
 
     def __post_init__(self) -> None:
@@ -88,6 +91,8 @@ class Generator:
         check_number("min_tokens", self.min_tokens, 0, MAX_TOKENS)
         if self.reencode_every is not None:
             check_number("reencode_every", self.reencode_every, 1)
+        SettingsError.require(self.chat or self.system is None, f"{arg('system')} needs {arg('chat')}")
+        SettingsError.require(not (self.chat and self.suffix), f"{arg('chat')} does not go with {arg('suffix')}")
         self.engine.require_head()
         UnsupportedError.require(
             self.engine.abilities.fills_gaps or not (self.suffix or self.reencode_every),
@@ -104,8 +109,11 @@ class Generator:
             loops += filter(None, map(self._loop, rows))
             for prompt, row in zip(block, rows, strict=True):
                 written = self._spelled(prompt, row.written)
-                texts.append(Generation(prompt, written, prompt + written + self.ending, len(row.written)))
+                texts.append(
+                    Generation(prompt, written, self.opening(prompt) + written + self.ending, len(row.written))
+                )
         report_unknown(self.engine.tokenizer, [*prompts, self.ending])
+        self._report_markers(prompts)
         _report_loops(loops)
         return texts
 
@@ -113,6 +121,7 @@ class Generator:
         """The same text as a call gives, in pieces as it is written. It returns the number of tokens."""
         row, first, shown = self._row(prompt), 0, ""  # `shown` is the text of the tokens from `first` on
         report_unknown(self.engine.tokenizer, [prompt, self.ending])
+        self._report_markers([prompt])
         for _ in self._write([row]):
             # A space or an apostrophe that the next token may close up has to wait.
             text = self._spelled(prompt, row.written[first:]).rstrip("' ")
@@ -140,6 +149,11 @@ class Generator:
         row = _Row(self.sampling.generator(""), list(ids), [0] * len(ids))
         return (row.written for _ in self._write([row]))
 
+    def _report_markers(self, prompts: Sequence[str]) -> None:
+        if not self.chat and Chat.template(self.engine):
+            marked = [excerpt(prompt) for prompt in filter(self.engine.kept(Chat).has_markers, prompts)]
+            report(f"Chat markers are read as text ({arg('chat')} applies the model's template) in", "prompt", marked)
+
     def _loop(self, row: _Row) -> str | None:
         """What a greedy text ends by repeating, if anything."""
         for period in range(1, _LONGEST_LOOP + 1) if self.sampling.is_greedy else ():
@@ -147,6 +161,10 @@ class Generator:
             if len(unit) == period and row.written[-period * count :] == unit * count:
                 return excerpt(self.engine.tokenizer.continuation(unit * 2).strip() + "…")
         return None
+
+    def opening(self, prompt: str) -> str:
+        """The text that the written one goes on from."""
+        return "" if self.chat else prompt
 
     @property
     def ending(self) -> str:
@@ -162,14 +180,17 @@ class Generator:
             shorter = (self.engine.tokenizer.continuation(ids[:-n]) for n in range(1, _MOST_BYTES))
             text = max((spelling.rstrip(_BROKEN) for spelling in (text, *shorter)), key=len)
         text = text.translate(TypedForms(self.engine.tokenizer, prompt[-_STYLE_CHARS:]).marks)
-        has_space = not prompt or prompt[-1].isspace()
+        has_space = not self.opening(prompt) or prompt[-1].isspace()
         return text.lstrip(" ") if has_space and self.engine.tokenizer.spaces != "tokens" else text
 
     def _row(self, prompt: str) -> _Row:
         tokenizer = self.engine.tokenizer
         check_text(prompt, "a prompt")
-        typed = prompt if tokenizer.spaces == "tokens" else prompt.rstrip(" ")
-        ids = self.engine.abilities.opening + tokenizer.encode(typed)
+        if self.chat:
+            ids = self.engine.kept(Chat).encode(prompt, self.system and check_text(self.system, arg("system")))
+        else:
+            typed = prompt if tokenizer.spaces == "tokens" else prompt.rstrip(" ")
+            ids = self.engine.abilities.opening + tokenizer.encode(typed)
         return _Row(self.sampling.generator(prompt), ids, [0] * len(ids))
 
     def _write(self, rows: list[_Row]) -> Iterator[None]:

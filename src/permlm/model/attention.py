@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from permlm.model.cache import KeyValues
 from permlm.model.config import NetworkConfig, make_norm
 from permlm.model.ranks import TokenIndex, distances, visible
+from permlm.model.rotary import rotate, rotation
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,7 @@ class AttentionLayout:
     def _rotated(self, config: NetworkConfig, base: float) -> Self:
         if config.positions != "rotary":
             return self
-        turns = rotation(self.queries.positions, config.head_width, base)
+        turns = rotation(self.queries.positions, config.head_width, base, config.rotary_scaling)
         return replace(self, query_rotation=turns, key_rotation=turns[..., : self.n_content, :])
 
     def without_content(self) -> Self:
@@ -139,22 +140,6 @@ def sinusoids(max_distance: int, width: int, device: torch.device) -> Tensor:
 def sinusoid_index(distance: Tensor, max_distance: int) -> Tensor:
     """The row of R for each distance. A longer one counts as the longest, which is all that `clamp_len` does."""
     return max_distance - distance.clamp(-max_distance, max_distance)
-
-
-def rotation(positions_BT: Tensor, head_width: int, base: float) -> Tensor:
-    """[2, B, 1, T, H]: the cosines and the sines. Feature i is paired with feature i + H/2."""
-    frequencies = 1 / base ** (torch.arange(0, head_width, 2, device=positions_BT.device).float() / head_width)
-    angles = positions_BT[:, None, :, None].float() * frequencies
-    cosines, sines = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)])
-
-
-def rotate(x_BNTH: Tensor, rotation: Tensor | None) -> Tensor:
-    """Rotary positions: turn q or k by angles that grow with the position, so that q·k depends on their distance."""
-    if rotation is None:
-        return x_BNTH
-    first, second = x_BNTH.chunk(2, -1)
-    return (x_BNTH * rotation[0] + torch.cat([second, first], -1) * rotation[1]).to(x_BNTH.dtype)
 
 
 def gate_scores(gate_N: Tensor, layout: AttentionLayout) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from torch import nn
 
 from permlm.errors import SettingsError
+from permlm.model.rotary import RotaryScaling
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class NetworkConfig:
     tied_biases: bool = False  # relative: all layers share one u, v and s
     max_positions: int = 512  # absolute and rotary: the most tokens that the network can read
     rotary_base: float = 10_000.0
+    rotary_scaling: RotaryScaling | None = None
 
     # In these layers, from 0, a query sees no key that is more than `local_window` positions away.
     local_layers: tuple[int, ...] = ()
@@ -72,7 +74,9 @@ class NetworkConfig:
     def __post_init__(self) -> None:
         sizes = ["vocab_size", "n_layers", "width", "n_heads", "head_width", "ff_width", "max_positions"]
         sizes += [name for name in ("clamp_len", "n_key_heads") if getattr(self, name) is not None]
-        object.__setattr__(self, "local_layers", tuple(self.local_layers))  # JSON has only lists
+        object.__setattr__(self, "local_layers", tuple(self.local_layers))  # JSON has only lists and dicts
+        if isinstance(self.rotary_scaling, dict):
+            object.__setattr__(self, "rotary_scaling", RotaryScaling(**self.rotary_scaling))
         for name in sizes:
             value = getattr(self, name)
             is_size = type(value) is int and 0 < value < 2**31

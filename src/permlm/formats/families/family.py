@@ -204,15 +204,6 @@ class Family(ABC):
         return ours and names[ours].format(layer and layer[0]) + pattern.removeprefix(ours)
 
 
-def read_rotary_base(parameters: dict[str, Any] | None, scaling: dict[str, Any] | None, default: float) -> float:
-    """Newer configurations have `rope_parameters`; older ones `rope_scaling`, and the base beside it."""
-    for key, found in {"rope_parameters": parameters or {}, "rope_scaling": scaling or {}}.items():
-        neutral = {f"{key}.rope_type": "default", f"{key}.type": "default", f"{key}.partial_rotary_factor": 1}
-        settings = StrictSettings({f"{key}.{name}": value for name, value in found.items()})
-        refuse(settings.unfollowed("*.rope_theta", neutral))
-    return float((scaling or parameters or {}).get("rope_theta", default))
-
-
 def read_local_layers(layer_types: list[str], n_layers: int) -> tuple[int, ...]:
     known = len(layer_types) == n_layers and set(layer_types) <= {"full_attention", "sliding_attention"}
     UnsupportedError.require(known, "layer_types must name full_attention or sliding_attention for each layer")

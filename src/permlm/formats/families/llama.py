@@ -3,7 +3,8 @@
 from typing import Any, ClassVar
 
 from permlm.formats.families.decoder import DecoderFamily
-from permlm.formats.families.family import HEAD_CLASSES, Settings, read_rotary_base, require_settings
+from permlm.formats.families.family import HEAD_CLASSES, Settings, require_settings
+from permlm.formats.families.rotary import read_rotary, write_scaling
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
 
@@ -50,12 +51,14 @@ class Llama(DecoderFamily):
 
     def read_other_settings(self, settings: Settings, fields: Settings) -> dict[str, Any]:
         require_settings(settings, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
-        base = settings.get("rope_theta", 10_000)
+        given = settings.get("rope_parameters"), settings.get("rope_scaling"), settings.get("rope_theta", 10_000)
+        base, scaling = read_rotary(*given, fields["max_positions"])
         return {ours: bool(settings.get(theirs)) for ours, theirs in self.switches.items()} | {
             **self.read_window(settings, min(fields["n_layers"], 1001)),
             "head_width": settings.get("head_dim") or self.default_head_width or fields["head_width"],
             "n_key_heads": settings.get("num_key_value_heads"),
-            "rotary_base": read_rotary_base(settings.get("rope_parameters"), settings.get("rope_scaling"), base),
+            "rotary_base": base,
+            "rotary_scaling": scaling,
         }
 
     def write_other_settings(self, config: NetworkConfig, head: HeadConfig | None) -> dict[str, Any]:
@@ -64,6 +67,7 @@ class Llama(DecoderFamily):
             "head_dim": config.head_width,
             "num_key_value_heads": config.n_key_heads or config.n_heads,
             "rope_theta": config.rotary_base,
+            **write_scaling(config.rotary_scaling),
         }
 
     def read_window(self, settings: Settings, n_layers: int) -> dict[str, Any]:

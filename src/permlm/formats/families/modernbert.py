@@ -11,10 +11,10 @@ from permlm.formats.families.family import (
     Family,
     Settings,
     read_local_layers,
-    read_rotary_base,
     require_settings,
     write_layer_types,
 )
+from permlm.formats.families.rotary import read_rotary
 from permlm.formats.strict import StrictSettings, refuse
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
@@ -93,10 +93,8 @@ class ModernBert(Family):
         ]
         rotary, scaling = settings.get("rope_parameters") or {}, settings.get("rope_scaling")
         refuse(StrictSettings(rotary).unfollowed("full_attention sliding_attention"))
-        far = read_rotary_base(rotary.get("full_attention"), scaling, settings.get("global_rope_theta", 160_000))
-        near = read_rotary_base(
-            rotary.get("sliding_attention"), scaling, settings.get("local_rope_theta", 10_000) or far
-        )
+        far, _ = read_rotary(rotary.get("full_attention"), scaling, settings.get("global_rope_theta", 160_000))
+        near, _ = read_rotary(rotary.get("sliding_attention"), scaling, settings.get("local_rope_theta", 10_000) or far)
         return {
             "rotary_base": far,
             "local_rotary_base": near,
