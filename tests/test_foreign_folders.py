@@ -110,7 +110,7 @@ def test_a_sentence_transformers_folder_is_followed_unless_a_pooling_is_given(tm
 @pytest.mark.parametrize(
     ("flag", "more", "general", "named"),
     [
-        ("weightedmean_tokens", ["Dense"], {}, "the module Dense, weightedmean_tokens pooling"),
+        ("weightedmean_tokens", ["LayerNorm"], {}, "the module LayerNorm, weightedmean_tokens pooling"),
         ("mean_tokens", [], {"truncate_dim": 8}, "truncate_dim = 8"),
     ],
 )

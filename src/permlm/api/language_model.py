@@ -23,6 +23,7 @@ from permlm.documents.proofreader import Findings, Proofreader
 from permlm.documents.wordlist import terms_for
 from permlm.engine.engine import Engine
 from permlm.engine.model import Model
+from permlm.engine.provenance import Embedding
 from permlm.engine.requests import ScoringRequest, StatesRequest, whole_distribution
 from permlm.engine.weights import fill_weights
 from permlm.errors import SettingsError, UnsupportedError
@@ -76,6 +77,7 @@ class LanguageModel:
             self.network.device,
             precision,
             model.task,
+            model.embedding,
         )
 
     def __repr__(self) -> str:
@@ -538,19 +540,22 @@ class LanguageModel:
         default = 512 if options.get("chat") else 32
         return Generator(self._engine, chance, default if max_tokens is None else max_tokens, **options)
 
-    def embed(self, texts: str | Iterable[str], pooling: Pooling | None = None) -> np.ndarray:
+    def embed(
+        self, texts: str | Iterable[str], pooling: Pooling | None = None, *, prompt_name: str | None = None
+    ) -> np.ndarray:
         """[texts, width]: one vector for each text.
 
         Args:
             texts: One text or many, of any length.
             pooling: The "mean" of the tokens' states, or the state of the "cls" token. By default the mean; but a
                 sentence-transformers model pools, normalises and cuts texts as its folder says.
+            prompt_name: Which of such a model's prompts goes before each text, such as "query".
 
         Example:
             >>> lm.embed(["The cat", "The dog"]).shape
             (2, 128)
         """
-        vectors = (embedder := Embedder(self._engine, pooling)).texts(texts_given(texts))
+        vectors = (embedder := Embedder(self._engine, pooling, prompt_name)).texts(texts_given(texts))
         embedder.report()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -574,6 +579,7 @@ class LanguageModel:
         out: PathLike,
         pooling: Pooling | None = None,
         *,
+        prompt_name: str | None = None,
         per_token: bool = False,
         encoding: str | None = None,
         text: str | None = None,
@@ -585,6 +591,7 @@ class LanguageModel:
             path: A file in any layout, "-" for standard input, or rows in memory.
             out: A new .npy file.
             pooling: As for `embed`.
+            prompt_name: As for `embed`.
             per_token: One vector a token. A file ending in .offsets.npy then has each one's row, start and end.
             encoding: By default UTF-8, or the best guess.
             text: The column of a table that holds the text. By default the likeliest.
@@ -595,7 +602,7 @@ class LanguageModel:
             2
         """
         rows = input_texts(source(path), ReadOptions.of(options | {"encoding": encoding}), text)
-        embedder = Embedder(self._engine, pooling)
+        embedder = Embedder(self._engine, pooling, prompt_name)
         n_vectors = write_embeddings(embedder, (row.text for row in rows), Path(out), per_token)
         embedder.report()
         return n_vectors
@@ -664,7 +671,7 @@ class LanguageModel:
 
         Args:
             path: A new or empty folder; for ONNX, also a new .onnx file.
-            format: "transformers" or "onnx".
+            format: "transformers", "onnx", or "peft" for the adapters of a model that was trained with `lora`.
 
         Example:
             >>> lm.export("exported", "transformers")
@@ -679,7 +686,8 @@ def _unpickled(
     device: torch.device,
     precision: str,
     task: Any = None,
+    embedding: Embedding | None = None,
 ) -> LanguageModel:
     model = fill_weights(described(description, tokenizer), weights, "the pickle")
-    model.task = task
+    model.task, model.embedding = task, embedding or model.embedding
     return LanguageModel(model.place(device, precision))

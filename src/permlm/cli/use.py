@@ -157,6 +157,7 @@ def embed(
     *,
     out: Path,
     pooling: Literal["mean", "cls"] | None = None,
+    prompt_name: str | None = None,
     per_token: Annotated[bool, Parameter(negative=())] = False,
     text: TextColumn = None,
     reading: Flags[ReadOptions] = None,
@@ -170,15 +171,18 @@ def embed(
         out: A new .npy file.
         pooling: The mean of the tokens' states, or the state of <cls>. Default: the mean; but a
             sentence-transformers model pools, normalises and cuts texts as its folder says.
+        prompt_name: Which of such a model's prompts goes before each text, such as query.
         per_token: One vector a token. FILE.offsets.npy then has each one's row (from 0), start and end.
     """
     lm = open_model(model, options)
-    n_vectors = lm.embed_file(input, out, pooling, per_token=per_token, text=text, **given(reading))
+    n_vectors = lm.embed_file(
+        input, out, pooling, prompt_name=prompt_name, per_token=per_token, text=text, **given(reading)
+    )
     say(f"Wrote {n_vectors:,} vector(s) to {out}")
 
 
 def export(
-    model: Model, /, *, format: Literal["transformers", "onnx"], out: Path, options: Flags[LoadOptions] = None
+    model: Model, /, *, format: Literal["transformers", "onnx", "peft"], out: Path, options: Flags[LoadOptions] = None
 ) -> None:
     """Write a model for transformers or for ONNX Runtime, with its tokenizer.
 
@@ -186,6 +190,7 @@ def export(
 
     Args:
         format: onnx gives the encoder, with its task head if it has one. With --precision int8 its weights have 8 bits.
+            peft gives the adapters of a run with --lora, without their base.
         out: A new or empty folder; for onnx, also a FILE.onnx.
     """
     open_model(model, options).export(out, format)

@@ -41,6 +41,7 @@ class Model:
     # the chat template.
     generation_config: dict[str, Any] = field(default_factory=dict)
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
+    source: tuple[str, str | None] | None = None  # the name and the revision that open it again
     task: Any = None  # the Task that predicts, if a Python caller gave one. It is never stored
     replays: bool = False  # its decoding steps, as CUDA graphs
     in_training: bool = False  # its weights change between evaluations, so no rounded copy of them is kept

@@ -1,9 +1,14 @@
 """What is known of how a model was made, as far as using it depends on that."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import Tensor, nn
 
 from permlm.errors import FormatError
 from permlm.model.objectives import objective_named
+
+DENSE_ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid)}
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,12 @@ class Embedding:
     include_prompt: bool = True  # whether the prompt's tokens are pooled with the text's
     similarity: str | None = None  # how vectors are meant to be compared
     unfollowed: list[str] = field(default_factory=list)  # the model's settings that permlm lacks
+    dense: list[str] = field(default_factory=list)  # the activation of each linear layer that follows the pooling
+    dense_weights: dict[str, Tensor] = field(default_factory=dict, compare=False)  # "0.weight", "0.bias", "1.weight", …
+
+    def described(self) -> dict[str, Any]:
+        """All but the weights, for a JSON file."""
+        return {own.name: getattr(self, own.name) for own in fields(self) if own.compare}
 
     @property
     def prompt(self) -> str:
@@ -56,5 +67,6 @@ class Embedding:
     def __post_init__(self) -> None:
         FormatError.require(self.pooling in ("mean", "cls", "max"), f"unknown pooling {self.pooling!r}")
         FormatError.require(self.max_tokens is None or self.max_tokens > 0, "max_seq_length must be above 0")
+        FormatError.require(set(self.dense) <= DENSE_ACTIVATIONS.keys(), f"unknown activation among {self.dense}")
         has_prompt = self.default_prompt_name in (None, *self.prompts) and isinstance(self.prompt, str)
         FormatError.require(has_prompt, f"default_prompt_name {self.default_prompt_name!r} names none of the prompts")

@@ -12,7 +12,7 @@ from permlm.engine.model import Model
 from permlm.engine.provenance import Base, Pretraining
 from permlm.engine.weights import NoInitialisation, check_tensor, fill_weights, rebuilt
 from permlm.errors import FormatError
-from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, described
+from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, described, read_dense
 from permlm.formats.tensors import checksum, read_tensors
 from permlm.model.adapters import add_adapters, is_adapter, merged
 from permlm.storage import fields_of
@@ -50,6 +50,7 @@ def read_adapted(folder: Path, description: dict[str, Any], base: Base, loaded: 
         model, shapes = described(description, tokenizer), described(description, tokenizer)
         with torch.device("meta"), NoInitialisation():
             add_adapters(shapes.network, base.rank)
+    read_dense(model, folder)
     trained, expected = read_tensors(path), shapes.weights()
     extra = sorted(trained.keys() - expected.keys())
     FormatError.require(not extra, f"{path} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}")

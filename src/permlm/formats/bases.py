@@ -15,7 +15,7 @@ from torch import Tensor
 from permlm.errors import FormatError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.files import Folder
-from permlm.formats.folder import ADAPTER_FILE, MODEL_FILE, WEIGHTS_FILE, read_description
+from permlm.formats.folder import ADAPTER_FILE, DENSE_FILE, MODEL_FILE, WEIGHTS_FILE, read_description
 from permlm.formats.tensors import checksum, read_tensors, write_tensors
 from permlm.storage import remove, staged
 from permlm.text.json_tokenizer import JsonTokenizer
@@ -75,8 +75,10 @@ def _copy_model(source: Path, weights: dict[str, Tensor], folder: Path) -> None:
 def model_files(files: Folder, prefix: str = "") -> list[Path]:
     """All the files of a permlm model. If it is on the hub, this downloads them."""
     description = files.need(prefix + MODEL_FILE)
-    weights = ADAPTER_FILE if read_description(description.parent).get("base") else WEIGHTS_FILE
-    return [description, *tokenizer_files(files, prefix), files.need(prefix + weights)]
+    own = read_description(description.parent)
+    weights = [ADAPTER_FILE if own.get("base") else WEIGHTS_FILE]
+    weights += [DENSE_FILE] if (own.get("embedding") or {}).get("dense") else []
+    return [description, *tokenizer_files(files, prefix), *(files.need(prefix + name) for name in weights)]
 
 
 def tokenizer_files(files: Folder, prefix: str = "") -> list[Path]:

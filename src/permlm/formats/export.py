@@ -9,11 +9,12 @@ import torch
 from permlm.engine.determinism import own_randomness
 from permlm.engine.model import Model
 from permlm.formats.onnx import write_onnx
+from permlm.formats.peft_export import write_peft
 from permlm.formats.transformers import write_transformers
 from permlm.settings import check_choice
 from permlm.storage import PARTIAL, new_output, remove, require_unused
 
-Format = Literal["transformers", "onnx"]
+Format = Literal["transformers", "onnx", "peft"]
 
 
 def export_model(model: Model, format: Format, out: Path) -> None:
@@ -23,7 +24,7 @@ def export_model(model: Model, format: Format, out: Path) -> None:
             _export_beside(model, out, draft)
         else:
             draft.mkdir()
-            (write_onnx if format == "onnx" else write_transformers)(model, draft)
+            {"transformers": write_transformers, "onnx": write_onnx, "peft": write_peft}[format](model, draft)
 
 
 def _export_beside(model: Model, out: Path, draft: Path) -> None:

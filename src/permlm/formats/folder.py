@@ -3,6 +3,7 @@
 permlm.json             version, network, pretraining, task head, and the run's settings and results
 model.safetensors       float32 weights, with their checksum in its metadata; or
 adapter.safetensors     only those that were trained over a base, which permlm.json names
+dense.safetensors       the layers after the pooling, if a sentence-transformers model has any
 permlm_tokenizer.json   with spiece.model or tokenizer.json
 README.md               a model card
 """
@@ -27,7 +28,9 @@ from permlm.text.vocabulary import read_tokenizer
 MODEL_FILE = "permlm.json"
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
-# Version 3 adds the checksum and "embedding". Version 4 adds its prompts, and transformers' two configs.
+DENSE_FILE = "dense.safetensors"
+# Version 3 adds the checksum and "embedding". Version 4 adds its prompts and dense layers, transformers' two
+# configs, and the rotary scaling.
 FORMAT_VERSION = 4
 
 
@@ -38,7 +41,7 @@ def describe(model: Model) -> dict[str, Any]:
         "pretraining": asdict(model.pretraining),
         "head": None if model.head is None else asdict(model.head.config),
         "base": None if model.base is None else asdict(model.base),
-        "embedding": None if model.embedding is None else asdict(model.embedding),
+        "embedding": None if model.embedding is None else model.embedding.described(),
         "generation_config": model.generation_config,
         "tokenizer_config": model.tokenizer_config,
         "card": model.card,
@@ -80,6 +83,8 @@ def write_model(model: Model, folder: Path) -> None:
         write_tensors(folder / WEIGHTS_FILE, merged(model.weights()), checked=True)
     else:
         write_tensors(folder / ADAPTER_FILE, model.trained_weights(), checked=True)
+    if model.embedding and model.embedding.dense_weights:
+        write_tensors(folder / DENSE_FILE, model.embedding.dense_weights, checked=True)
     with staged(folder / "README.md") as draft:
         draft.write_text(_model_card(model), encoding="utf-8")
     write_json(folder / MODEL_FILE, describe(model))
@@ -98,7 +103,13 @@ def read_model(folder: Path, description: dict[str, Any]) -> Model:
     FormatError.require(
         not extra, f"{folder / WEIGHTS_FILE} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}"
     )
+    read_dense(model, folder)
     return fill_weights(model, weights, folder / WEIGHTS_FILE)
+
+
+def read_dense(model: Model, folder: Path) -> None:
+    if model.embedding and model.embedding.dense:
+        model.embedding.dense_weights.update(read_tensors(folder / DENSE_FILE))
 
 
 def _model_card(model: Model) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from permlm.engine.model import Model
 from permlm.engine.provenance import Base
@@ -16,6 +16,7 @@ from permlm.formats.files import Folder
 from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_description, read_model
 from permlm.formats.foreign_tokenizers import is_xlnet_json, read_xlnet_tokenizer
 from permlm.formats.hub import Hub, read_from_hub
+from permlm.formats.peft import PEFT_FILE, PeftAdapter, WithAdapter
 from permlm.formats.tensorflow import is_tensorflow, read_tensorflow, read_tensorflow_tokenizer
 from permlm.formats.tensors import checksum
 from permlm.formats.transformers import (
@@ -48,7 +49,18 @@ def load_model(name: str, revision: str | None = None) -> Model:
         adapted = _read_adapters(place, name)
         return _read_whole(place, name) if adapted is None else adapted.merge()
 
-    return _open(name, revision, read)[0]
+    model, commit = _open(name, revision, read)
+    model.source = (name, commit) if commit else (str(Path(_local(name, None) or name).absolute()), None)
+    return model
+
+
+def load_adapters(name: str, revision: str | None) -> tuple[Unmerged, dict[str, Any] | None] | None:
+    """A model's adapters, if it has any; and its base's config.json, if that is a transformers model."""
+    found = _open(name, revision, lambda place: _read_adapters(place, name))[0]
+    if found is None or found.base is None:
+        return None
+    base = (str(found.base_folder), None) if found.base_folder else (found.base.name, found.base.revision)
+    return found, _open(*base, lambda place: _files(place).settings("config.json"))[0]
 
 
 def load_unmerged(name: str, revision: str | None, rank: int, out: Path, sha256: str | None) -> Unmerged:
@@ -84,7 +96,7 @@ def _open(name: str, revision: str | None, read: Callable[[Place], T]) -> tuple[
 
 def _fetched(hub: Hub) -> Place:
     """One of our folders is fetched first, and then read from the cache like any local one."""
-    path = hub.need(MODEL_FILE, "config.json")
+    path = hub.need(MODEL_FILE, "config.json", PEFT_FILE)
     if path.name != MODEL_FILE:
         return hub
     model_files(hub)
@@ -98,7 +110,7 @@ def _fetched(hub: Hub) -> Place:
 
 def _read_whole(place: Place, name: str) -> Model:
     """A model that needs no base."""
-    model = read_transformers(place) if isinstance(place, Hub) else _read_local(place)
+    model = _read_peft(place) or (read_transformers(place) if isinstance(place, Hub) else _read_local(place))
     n_tokens, n_rows = model.tokenizer.vocab_size, model.network.config.vocab_size
     if n_tokens < _LEAST_USED * n_rows and not isinstance(model.tokenizer, NoTokenizer):
         warn(
@@ -108,10 +120,28 @@ def _read_whole(place: Place, name: str) -> Model:
     return model
 
 
+def _files(place: Place) -> Folder:
+    return Folder(place) if isinstance(place, Path) else place
+
+
+def _is_peft(files: Folder) -> bool:
+    return not files.first("config.json", MODEL_FILE) and files.find(PEFT_FILE) is not None
+
+
+def _read_peft(place: Place) -> Model | None:
+    if not _is_peft(files := _files(place)):
+        return None
+    adapter = PeftAdapter(files)
+    try:
+        return _open(*adapter.base, lambda base: read_transformers(WithAdapter(adapter, _files(base))))[0]
+    except (FormatError, HubError) as error:
+        raise error.at(f"{files} is a PEFT adapter over {adapter.base[0]}") from error
+
+
 def _read_base(place: Place, name: str, adapter: Path) -> Model:
     """Only what the adapters need, so that they open even if the base on its own is refused."""
-    files = Folder(place) if isinstance(place, Path) else place
-    if isinstance(place, Path) and (files.find(MODEL_FILE) or not files.first(*WEIGHT_FILES)):
+    files = _files(place)
+    if _is_peft(files) or (isinstance(place, Path) and (files.find(MODEL_FILE) or not files.first(*WEIGHT_FILES))):
         return _read_whole(place, name)
     model = read_transformers_weights(files)
     if (adapter / SETTINGS_FILE).is_file():

@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from permlm.engine.model import Model
-from permlm.engine.provenance import Embedding
+from permlm.engine.provenance import DENSE_ACTIVATIONS, Embedding
+from permlm.engine.weights import check_tensor
 from permlm.errors import FormatError
 from permlm.formats.files import Folder
 from permlm.formats.strict import StrictSettings, refuse
+from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.messages import note
 from permlm.storage import fields_of, write_json
 
 MODULES_FILE = "modules.json"
 _MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
-_MODULES = ["Transformer", "Pooling", "Normalize"]
+_ON_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
 # Older folders have a flag for each mode of pooling, and newer ones a name.
 _FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
 _PLAIN_TRANSFORMER = {
@@ -40,7 +42,7 @@ def read_embedding(files: Folder, model: Model) -> Embedding | None:
     with fields_of(Path(str(files), MODULES_FILE)):
         names = [_module_name(module["type"]) for module in modules]
         paths = {name: module["path"] for name, module in zip(names, modules, strict=True)}
-        FormatError.require(all(Path(path).name == path != ".." for path in paths.values()), "it names an outer folder")
+        FormatError.require(all(Path(x["path"]).name == x["path"] != ".." for x in modules), "it names an outer folder")
     general = _settings(files, _MODEL_FILE)
     if model.head is not None and "Pooling" not in paths:
         with fields_of(Path(str(files), _MODEL_FILE)):
@@ -63,16 +65,49 @@ def read_embedding(files: Folder, model: Model) -> Embedding | None:
             "include_prompt": bool(pooling.get("include_prompt", True)),
             "similarity": general.get("similarity_fn_name"),
         }
-        unfollowed = [f"the module {name}" for n, name in enumerate(names) if [name] != _MODULES[n : n + 1]]
+        dense = [module["path"] for name, module in zip(names, modules, strict=True) if name == "Dense"]
+        followed = _module_names(len(dense), normalises=True)
+        unfollowed = [f"the module {name}" for n, name in enumerate(names) if [name] != followed[n : n + 1]]
+        values |= _read_dense(files, dense, model.network.config.width, unfollowed)
         unfollowed += [] if own else [f"{mode} pooling"]
         unfollowed += ["truncation_side = 'left'"] * (tokenizer.get("truncation_side") == "left")
         unfollowed += pooling.unfollowed("*embedding_dimension")
         unfollowed += transformer.unfollowed("unpad_inputs", _PLAIN_TRANSFORMER)
         unfollowed += general.unfollowed(neutral={"model_type": "SentenceTransformer"})
         if "Normalize" in paths:
-            on_vector = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
-            unfollowed += _settings(files, f"{paths['Normalize']}/config.json").unfollowed("", on_vector)
+            unfollowed += _settings(files, f"{paths['Normalize']}/config.json").unfollowed("", _ON_VECTOR)
         return Embedding(own or "mean", "Normalize" in paths, limit and int(limit), **values, unfollowed=unfollowed)
+
+
+def _module_names(n_dense: int, normalises: bool) -> list[str]:
+    return ["Transformer", "Pooling", *["Dense"] * n_dense, *["Normalize"] * normalises]
+
+
+def _read_dense(files: Folder, paths: list[str], width: int, unfollowed: list[str]) -> dict[str, Any]:
+    """Those fields of an Embedding. A layer that permlm cannot follow is added to `unfollowed`."""
+    activations, weights = list[str](), {}
+    for number, path in enumerate(paths):
+        settings = _settings(files, f"{path}/config.json")
+        package, _, activation = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
+        is_known = package.startswith("torch.nn") and activation in DENSE_ACTIVATIONS
+        unfollowed += settings.unfollowed("in_features out_features bias", _ON_VECTOR | {"use_residual": False})
+        unfollowed += [] if is_known else [f"the activation {package}.{activation}"]
+        if unfollowed:
+            return {}
+        source = files.need(f"{path}/model.safetensors", f"{path}/pytorch_model.bin")
+        tensors, shape = read_tensors(source), (settings["out_features"], width)
+        for name, own in {"weight": shape, **({"bias": shape[:1]} if settings.get("bias", True) else {})}.items():
+            weights[f"{number}.{name}"] = check_tensor(tensors[f"linear.{name}"], own, name, source).float()
+        activations, width = [*activations, activation], shape[0]
+    return {"dense": activations, "dense_weights": weights}
+
+
+def _write_dense(settings: Embedding, number: int, folder: Path) -> None:
+    own = {name: settings.dense_weights.get(f"{number}.{name}") for name in ("weight", "bias")}
+    n_out, n_in = settings.dense_weights[f"{number}.weight"].shape
+    shape = {"in_features": n_in, "out_features": n_out, "bias": own["bias"] is not None}
+    write_json(folder / "config.json", shape | {"activation_function": f"torch.nn.{settings.dense[number]}"})
+    write_tensors(folder / "model.safetensors", {f"linear.{name}": x for name, x in own.items() if x is not None})
 
 
 def _settings(files: Folder, name: str) -> StrictSettings:
@@ -105,11 +140,12 @@ def write_embedding(model: Model, folder: Path) -> None:
     if settings.unfollowed:
         note(f"The export is no sentence-transformers model, because permlm lacks {', '.join(settings.unfollowed)}")
         return
-    paths = ["", "1_Pooling", *["2_Normalize"] * settings.normalise]
     modules = [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{_MODULES[number]}"}
-        for number, path in enumerate(paths)
+        {"idx": n, "name": str(n), "path": f"{n}_{name}" if n else "", "type": f"sentence_transformers.models.{name}"}
+        for n, name in enumerate(_module_names(len(settings.dense), settings.normalise))
     ]
+    for number in range(len(settings.dense)):
+        _write_dense(settings, number, folder / f"{2 + number}_Dense")
     (folder / MODULES_FILE).write_text(json.dumps(modules, indent=2) + "\n", encoding="utf-8")
     mode = _their_pooling(model)[settings.pooling]
     pooling = {f"pooling_mode_{flag}": name == mode for name, flag in _FLAGS.items()}

@@ -17,6 +17,7 @@ from permlm.formats.families.family import HEAD_CLASSES, Family
 from permlm.formats.files import Folder
 from permlm.formats.foreign_tokenizers import read_foreign_tokenizer
 from permlm.formats.generation_config import GENERATION_FILE, read_generation_config
+from permlm.formats.peft import PEFT_FILE, WithAdapter
 from permlm.formats.sentence_transformers import read_embedding, write_embedding
 from permlm.formats.strict import matches
 from permlm.formats.tensors import read_tensors, write_tensors
@@ -57,7 +58,12 @@ def _read_settings(files: Folder) -> tuple[Path, dict[str, Any], Family]:
     with fields_of(path):
         version = settings.get("permlm", {}).get("format_version", 1)
         NewerFormatError.require(version <= FORMAT_VERSION, "a newer permlm exported it: upgrade permlm")
-    return path, settings, FAMILIES[model_type]
+    family = FAMILIES[model_type]
+    return (
+        path,
+        settings | (files.adapter.head_settings(family, settings) if isinstance(files, WithAdapter) else {}),
+        family,
+    )
 
 
 def read_transformers_tokenizer(files: Folder) -> Tokenizer:
@@ -69,9 +75,9 @@ def read_transformers(files: Folder) -> Model:
     """Settings are checked before the weights are fetched."""
     path, settings, family = _read_settings(files)
     UnsupportedError.require(
-        not files.find("adapter_config.json"),
-        f"{files} has a PEFT adapter (adapter_config.json), which transformers applies and permlm does not. "
-        "Merge it with PEFT's merge_and_unload(), and save that model to a new folder",
+        isinstance(files, WithAdapter) or not files.find(PEFT_FILE),
+        f"{files} has both a whole model and a PEFT adapter, which may already be merged into it. "
+        f"Move {PEFT_FILE} and the adapter's weights to a folder of their own, and open the one that you mean",
     )
     tokenizer, tokenizer_config = read_foreign_tokenizer(files, family, settings)
     with fields_of(path):
@@ -107,7 +113,9 @@ def _read_network(files: Folder, tokenizer: Tokenizer) -> tuple[Model, Path, dic
         architecture, ours = _architecture(settings), settings.get("permlm", {})
     source, tensors = _read_weights(files, family, architecture)
     with fields_of(path):
-        config = family.read_config(settings, tokenizer, family.has_lm_head(tensors) or architecture == family.lm_class)
+        is_replaced = isinstance(files, WithAdapter) and architecture.endswith(tuple(HEAD_CLASSES.values()))
+        has_lm_head = (family.has_lm_head(tensors) and not is_replaced) or architecture == family.lm_class
+        config = family.read_config(settings, tokenizer, has_lm_head)
         config = replace(config, tied_biases=bool(ours.get("tied_biases")) and _biases_agree(tensors))
         pretraining = Pretraining(**ours["pretraining"]) if ours else family.pretraining(config, settings)
         head, conversion = _read_head(family, architecture, settings, tensors), ours.get("conversion", {})
@@ -200,6 +208,8 @@ def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Pat
         shards = [files.need(name) for name in names]
     found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
     body, embedding = family.body_of(architecture) + ".", family.body_names["embeddings.tokens"]
+    if any(name.startswith(f"{family.body}.{embedding}") for name in found):
+        body = f"{family.body}."  # as in the base of an adapter for another task
     if not any(name.startswith(body + embedding) for name in found) and any(
         name.startswith(embedding) for name in found
     ):
@@ -208,6 +218,8 @@ def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Pat
     for name, tensor in found.items():
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         tensors[f"{family.body}.{name.removeprefix(body)}" if name.startswith(body) else name] = tensor
+    if isinstance(files, WithAdapter):
+        tensors = files.adapter.merged_into(tensors, family, architecture)
     return path, family.split(tensors, architecture)
 
 
@@ -241,7 +253,8 @@ def _read_head(
     return HeadConfig(task, kind, labels, **style, settings=ours["settings"] if ours.get("task") == task else {})
 
 
-def write_transformers(model: Model, folder: Path) -> None:
+def in_their_terms(model: Model) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
+    """The settings of config.json, the tensors, and those weights that transformers has no place for."""
     config, head = model.network.config, None if model.head is None else model.head.config
     family = FAMILIES[config.family]
     try:
@@ -265,7 +278,11 @@ def write_transformers(model: Model, folder: Path) -> None:
     pad = pad_token_id(model)
     settings |= {"pad_token_id": None if _reads_before_pad(model, pad) else pad, "dtype": "float32"}
     settings["permlm"] = ours | {"pretraining": asdict(model.pretraining), "head": head and asdict(head)}
-    settings["permlm"] |= {"embedding": asdict(model.embedding)} if model.embedding else {}
+    if embedding := model.embedding:  # for an export that gets no sentence-transformers modules
+        lost = ["Dense layers, which an export with a task's head does not keep"] * bool(embedding.dense)
+        settings["permlm"]["embedding"] = replace(
+            embedding, dense=[], unfollowed=embedding.unfollowed + lost
+        ).described()
 
     weights = {name: weight.detach().cpu() for name, weight in model.modules().named_parameters(remove_duplicate=False)}
     if head and (head.scale, head.offset) != (1, 0):
@@ -280,13 +297,19 @@ def write_transformers(model: Model, folder: Path) -> None:
         else x
         for name, x in family.join(tensors).items()
     }
-    if extras := {name: weights[name] for name, theirs in names.items() if not theirs}:
-        write_tensors(folder / EXTRAS_FILE, extras)
+    extras = {name: weights[name] for name, theirs in names.items() if not theirs}
     settings["permlm"] |= {
         "conversion": {name: getattr(config, name) for name in _CONVERSION},
         "has_extras": bool(extras),
     }
     family.write_extras(model, settings, tensors)
+    return settings, tensors, extras
+
+
+def write_transformers(model: Model, folder: Path) -> None:
+    settings, tensors, extras = in_their_terms(model)
+    if extras:
+        write_tensors(folder / EXTRAS_FILE, extras)
     write_tensors(folder / "model.safetensors", tensors)
     write_json(folder / "config.json", settings)
     write_foreign_tokenizer(model, folder)
@@ -294,5 +317,5 @@ def write_transformers(model: Model, folder: Path) -> None:
     if model.generation_config:
         ids = {key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings}
         write_json(folder / GENERATION_FILE, ids | model.generation_config)
-    if not model.objective.sees_right and head is None and not config.causal:
+    if not model.objective.sees_right and model.head is None and not model.network.config.causal:
         note("transformers has no left-to-right head for this network: use the export as an encoder")

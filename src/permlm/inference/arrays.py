@@ -17,7 +17,7 @@ _BLOCK_TEXTS = 256
 def write_embeddings(embedder: Embedder, texts: Iterable[str], path: Path, per_token: bool) -> int:
     """One vector a text; or one a token, with their offsets in a second file. Gives their number."""
     require_unused_file(path)
-    width, n_texts, n_vectors = embedder.engine.abilities.width, 0, 0
+    width, n_texts, n_vectors = embedder.engine.abilities.width if per_token else embedder.width, 0, 0
     with ExitStack() as stack:
         # The vectors get their name last, so offsets without them are what an unfinished command left.
         add_vectors = stack.enter_context(_growing(stack.enter_context(new_output(path)), "<f4", width))

@@ -1,16 +1,18 @@
 """Vectors for texts and for their tokens, from the content stream."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from permlm.engine.batching import overlapping
 from permlm.engine.engine import Engine
-from permlm.engine.provenance import Embedding
+from permlm.engine.provenance import DENSE_ACTIVATIONS, Embedding
 from permlm.engine.requests import StatesRequest, Stream
-from permlm.errors import UnsupportedError
+from permlm.errors import SettingsError, UnsupportedError
 from permlm.messages import Tally, arg, excerpt
 from permlm.settings import check_choice
 from permlm.text.checks import check_text
@@ -38,13 +40,21 @@ class _Piece(NamedTuple):
 class Embedder:
     """It counts what it cut or could not spell, over all its calls."""
 
-    def __init__(self, engine: Engine, pooling: Pooling | None = None) -> None:
+    def __init__(self, engine: Engine, pooling: Pooling | None = None, prompt_name: str | None = None) -> None:
         """With no `pooling`, it follows the model's own settings, if it has any."""
         if pooling is not None:
             check_choice("pooling", pooling, Pooling)
         self.engine, self.tokenizer, own = engine, engine.tokenizer, engine.model.embedding
         self.settings = Embedding(pooling) if pooling else own or Embedding()
         self._follows_folder = self.settings is own
+        if prompt_name is not None:
+            known = ", ".join(self.settings.prompts) or f"none, or {arg('pooling')} sets them aside"
+            SettingsError.require(
+                prompt_name in self.settings.prompts, f"there is no prompt {prompt_name!r}; the model has {known}"
+            )
+            self.settings = replace(self.settings, default_prompt_name=prompt_name)
+        last = self.settings.dense_weights.get(f"{len(self.settings.dense) - 1}.weight")
+        self.width = engine.abilities.width if last is None else len(last)  # of a text's vector
         self._n_added = len(self.tokenizer.templates.single) - 1  # such as [CLS] and [SEP]
         self._room = engine.abilities.window - self._n_added
         self._unknown = UnknownTokens(self.tokenizer)
@@ -75,8 +85,12 @@ class Embedder:
             else:
                 pooled[text] += states.sum(0, dtype=np.float64)
                 counts[text] += len(states)
-        lengths = np.linalg.norm(pooled, axis=1, keepdims=True).clip(1e-12) if self.settings.normalise else counts
-        return (pooled / lengths).astype(np.float32)
+        vectors = torch.from_numpy(pooled / counts)
+        for number, activation in enumerate(self.settings.dense):
+            weights = {name: x.double() for name, x in self.settings.dense_weights.items()}
+            vectors = F.linear(vectors, weights[f"{number}.weight"], weights.get(f"{number}.bias"))
+            vectors = DENSE_ACTIVATIONS[activation]()(vectors)
+        return (F.normalize(vectors) if self.settings.normalise else vectors).float().numpy()
 
     def tokens(self, texts: Sequence[str]) -> TokenVectors:
         tokens = [self.tokenizer.tokenize(text) for text in texts]

@@ -42,10 +42,15 @@ def is_adapter(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 
 
+def factors(weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each adapted layer's up and down."""
+    owners = (name.removesuffix(_UP) for name in weights if name.endswith(_UP))
+    return {owner: (weights[owner + _UP].float(), weights[owner + _DOWN].float()) for owner in owners}
+
+
 def merged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights of a plain network that computes the same."""
     result = {name: weight for name, weight in weights.items() if not is_adapter(name)}
-    for owner in (name.removesuffix(_UP) for name in weights if name.endswith(_UP)):
-        weight, up, down = (weights[owner + part].float() for part in (".weight", _UP, _DOWN))
-        result[f"{owner}.weight"] = torch.addmm(weight, up, down)
+    for owner, (up, down) in factors(weights).items():
+        result[f"{owner}.weight"] = torch.addmm(weights[f"{owner}.weight"].float(), up, down)
     return result

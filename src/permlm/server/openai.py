@@ -245,9 +245,9 @@ def routes(models: Models) -> APIRouter:
     async def embeddings(body: EmbeddingRequest) -> Response:
         """One vector for each text."""
         served = models.find(body.model, "embed")
-        if body.dimensions not in (None, width := served.lm.network.config.width):
-            raise Refusal(400, f"`dimensions`: this model's vectors have {width}", "dimensions")
         vectors, notices = await served.ask("embed", body.input)
+        if body.dimensions not in (None, width := len(vectors[0])):
+            raise Refusal(400, f"`dimensions`: this model's vectors have {width}", "dimensions")
         is_packed, n_read = body.encoding_format == "base64", _n_tokens(served, body.input)
         spelled = (base64.b64encode(x.astype("<f4")).decode() if is_packed else x.tolist() for x in vectors)
         data = [{"object": "embedding", "index": index, "embedding": x} for index, x in enumerate(spelled)]

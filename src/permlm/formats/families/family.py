@@ -86,6 +86,7 @@ class Family(ABC):
     finetuning_dropout: ClassVar[float] = 0.1  # if the model has none
     # Their modules that concatenate several of ours, and how many. The parts are named `module#0`, `module#1`, …
     fused: ClassVar[dict[str, int]] = {}
+    turns_matrices: ClassVar[bool] = False  # whether its layers store them as [in, out]
     span_output: ClassVar[str] = "qa_outputs"  # gives start and end at once
     # From our names to theirs. "{}" stands for a layer's number, and a module's name covers all its weights.
     body_names: ClassVar[dict[str, str]]

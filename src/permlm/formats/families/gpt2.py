@@ -31,6 +31,7 @@ class Gpt2(DecoderFamily):
     lm_class = "GPT2LMHeadModel"
     body = "transformer"
     fused: ClassVar = {"c_attn": 3}
+    turns_matrices = True
     body_names: ClassVar = {
         "embeddings.tokens": "wte",
         "embeddings.positions": "wpe",
