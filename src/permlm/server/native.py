@@ -72,12 +72,15 @@ class Generate(TextsBody):
     top_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
+    chat: bool | None = None
+    system: str | None = None
     suffix: str | None = None
     reencode_every: int | None = None
 
 
 class Embed(TextsBody):
     pooling: Literal["mean", "cls"] | None = None
+    prompt_name: str | None = None
 
 
 class Predict(Body):
