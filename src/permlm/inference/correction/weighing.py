@@ -71,8 +71,8 @@ def _answers(engine: Engine, questions: list[_Question]) -> dict[_Question, np.n
     for alike, _, log_probs_1V in engine.score(shared, whole_distribution):
         for question in alike:
             answers[question][0] = log_probs_1V[0, question.ids[question.targets.start]]
-    for question, targets, log_probs in engine.score((x, _request(x)) for x in questions if len(x.targets) > 1):
-        answers[question][targets - question.targets.start] = log_probs
+    for question, places, log_probs in engine.score((x, _request(x)) for x in questions if len(x.targets) > 1):
+        answers[question][places - question.targets.start] = log_probs
     return answers
 
 
