@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/kernels/cpu/native/*.[ch])
 
-.PHONY: demo serve test lint bench gpu-report
+.PHONY: demo serve test test-windows test-arm lint bench gpu-report
 
 demo: .venv/.runtime
 	$(BIN)/permlm demo
@@ -13,6 +13,12 @@ serve: .venv/.runtime
 
 test: .venv/.development
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-windows:
+	tools/emulate.sh windows -m pytest $(ARGS)
+
+test-arm:
+	tools/emulate.sh arm -m pytest $(ARGS)
 
 lint: .venv/.development node_modules
 	npx eslint src/permlm/page

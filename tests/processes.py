@@ -15,8 +15,33 @@ import tempfile
 import time
 from pathlib import Path
 
+from helpers import REFERENCE, json_rows
+
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 LOOPBACK["CUDA_VISIBLE_DEVICES"] = ""  # NCCL would need a GPU for each process
+
+
+def command(corpus, out, *more, steps=8):
+    """The paper's recipe, so with memory, reversed rows and dropout."""
+    shape = ["--recipe", "paper", "--seq-len", 16, "--batch-size", 6, "--init", REFERENCE / "tf-checkpoint"]
+    return ["pretrain", corpus, "--out", out, *shape, "--steps", steps, "--save-every", 2, "--log-every", 1, *more]
+
+
+def outcome(run):
+    """The last checkpoint's bytes (weights, optimiser and memory), the model's, and every logged number but time."""
+    rows = [row | {"seconds": 0} for row in json_rows((run / "metrics.jsonl").read_text())]
+    state = {path.name: path.read_bytes() for path in max(run.glob("checkpoints/step-*")).glob("*.safetensors")}
+    return state, [path.read_bytes() for path in run.glob("*.safetensors")], rows
+
+
+def losses(run):
+    rows = outcome(run)[2]
+    return [row["loss"] for row in rows] + [value for name, value in rows[-1].items() if name.startswith("valid_")]
+
+
+def succeeded(results):
+    assert all(status == 0 for status, _ in results), results
+    return results[0][1]
 
 
 def free_port():
@@ -42,7 +67,9 @@ def finish(processes):
 def launch(arguments, size, **environment):
     """Start the processes as torchrun would. They fork from a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "matplotlib.figure", "permlm.api", "permlm.cli.main"])
+    context.set_forkserver_preload(
+        ["torch._dynamo", "matplotlib.figure", "pytest", "permlm.api.training", "permlm.cli.main"]
+    )
     environment |= LOOPBACK | {"WORLD_SIZE": size, "MASTER_PORT": free_port()}
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(rank)) for rank in range(size)]

@@ -25,14 +25,19 @@ def job_of(tmp_path, corpus, monkeypatch, family, **options):
     return jobs[0]
 
 
+def batches(job, step):
+    """With gaps, and open-ended."""
+    return [job.make_batch(step, rows) for rows in job.kinds_of_rows(step, 5) if rows]
+
+
 @pytest.mark.parametrize("options", [{}, {"lora": 2}])
 @pytest.mark.parametrize("family", ["modernbert", "llama"])
 def test_the_base_stays_frozen_and_labels_each_target_from_what_the_model_sees(
     tmp_path, corpus, monkeypatch, family, options
 ):
     job, n_checked = job_of(tmp_path, corpus, monkeypatch, family, **options), 0
-    original, mixed = permlm.load(tmp_path / "base"), job.make_batch(3, range(5))
-    batch, teacher = (mixed, job.gap_teacher) if family == "modernbert" else (mixed.others[0], job.open_teacher)
+    original, (gaps, open_ended) = permlm.load(tmp_path / "base"), batches(job, 3)
+    batch, teacher = (gaps, job.gap_teacher) if family == "modernbert" else (open_ended, job.open_teacher)
     inputs, (taught, labels) = batch.inputs, teacher.teach(batch.inputs, batch.answers["counted"])
     for (row, slot), found in zip(taught.nonzero(), labels, strict=True):
         target, ranks = int(inputs.targets[row, slot]), inputs.ranks[row]
@@ -47,21 +52,21 @@ def test_texts_are_short_and_long_with_gaps_or_open_ended_and_any_part_of_a_step
 ):
     job, shapes = job_of(tmp_path, corpus, monkeypatch, "modernbert"), set()
     for step in range(12):
-        gaps, [open_ended] = (batch := job.make_batch(step, range(5))).inputs, [x.inputs for x in batch.others]
+        gaps, open_ended = (batch.inputs for batch in batches(job, step))
         assert with_placeholders(gaps, 4).tokens.shape[1] > gaps.tokens.shape[1]
         assert with_placeholders(open_ended, 4).tokens.shape == open_ended.tokens.shape
         shapes.add(open_ended.tokens.shape[1])
     assert shapes == {13, 20, 40}
     parts = [job.make_batch(11, range(row, row + 1)) for row in range(5)]
-    close(sum(job(part, None)[0] for part in parts), job(batch, None)[0], 1e-2)
-    assert sum(part.weight for part in parts) == batch.weight
+    close(sum(job(part, None)[0] for part in parts), sum(job(x, None)[0] for x in batches(job, 11)), 1e-2)
+    assert sum(part.weight for part in parts) == sum(x.weight for x in batches(job, 11))
 
 
 @pytest.mark.parametrize("family", ["roberta", "llama"])
 def test_most_texts_start_with_a_line_or_a_sentence_and_none_with_a_space(tmp_path, monkeypatch, family):
     (corpus := tmp_path / "text.txt").write_text("Lines start so. Sentences start so. Sentences end so.\n" * 200)
     job = job_of(tmp_path, corpus, monkeypatch, family)
-    rows = [job.make_batch(step, range(5)).others[0].inputs.tokens for step in range(60)]
+    rows = [batches(job, step)[1].inputs.tokens for step in range(60)]
     firsts = Counter(job.model.tokenizer.continuation(row[1:8].tolist())[:4] for step in rows for row in step)
     assert 0.3 < firsts["Line"] / firsts.total() < 0.5 and 0.4 < firsts["Sent"] / firsts.total() < 0.6
     assert firsts["star"] and not any(first.startswith(" ") for first in firsts)
@@ -157,11 +162,11 @@ def test_clipping_tokens_changes_the_gradient_alike_for_any_split_of_a_step(tmp_
             job(job.make_batch(11, rows), None)[0].backward()
         return torch.cat([x.grad.flatten() for x in job.model.network.parameters() if x.grad is not None])
 
-    whole = gradient(range(5))
+    whole = gradient(*job.kinds_of_rows(11, 5))
     assert (gradient(*(range(row, row + 1) for row in range(5))) - whole).norm() < 1e-3 * whole.norm()
     assert not any(layer._forward_hooks for layer in job.model.network.layers)
     job.mix = replace(job.mix, token_clip=None)
-    plain = gradient(range(5))
+    plain = gradient(*job.kinds_of_rows(11, 5))
     assert (whole - plain).norm() > 0.05 * plain.norm()
     job.mix = replace(job.mix, token_clip=10**6)
-    assert (gradient(range(5)) - plain).norm() < 1e-3 * plain.norm()
+    assert (gradient(*job.kinds_of_rows(11, 5)) - plain).norm() < 1e-3 * plain.norm()

@@ -11,9 +11,9 @@ from torch import nn
 import permlm
 from permlm.engine.modes import training
 from permlm.kernels import apply_kernels, remove_kernels
+from permlm.kernels.cpu.linear import linear
 from permlm.kernels.cpu.native import library
 from permlm.kernels.precision import answering_in
-from permlm.kernels.quantisation import linear_in_int8
 from permlm.kernels.wrappers import wrapped_layers
 from permlm.model.adapters import AdaptedLinear, add_adapters, is_adapter
 
@@ -35,9 +35,10 @@ def test_only_the_two_products_with_the_frozen_matrix_are_rounded():
     with answering_in(torch.int8):
         result = layer(x)
     result.backward(grad)
-    with torch.no_grad():
-        close(result, linear_in_int8(x, layer.weight, layer.bias) + x @ down.T @ up.T)
-        close(x.grad, linear_in_int8(grad, layer.weight.T, None) + grad @ up @ down)
+    with torch.no_grad(), answering_in(torch.int8):
+        assert (linear(x, layer.weight, None) - x @ layer.weight.T).abs().max() > 1e-3
+        close(result, linear(x, layer.weight, layer.bias) + x @ down.T @ up.T)
+        close(x.grad, linear(grad, layer.weight.T.contiguous(), None) + grad @ up @ down)
         close(up.grad, torch.einsum("bto,btr->or", grad, x @ down.T))
         close(down.grad, torch.einsum("btr,bti->ri", grad @ up, x))
 

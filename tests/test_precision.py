@@ -18,7 +18,7 @@ from permlm.formats.families import FAMILIES
 from permlm.kernels.cpu import native
 from permlm.kernels.cpu.native import layer, library
 from permlm.kernels.precision import answering_in
-from permlm.kernels.quantisation import linear_in_int8
+from permlm.kernels.quantisation import int8_matrix, linear_in_int8
 
 NATIVE = pytest.mark.usefixtures("compiled_kernels")
 SHAPES = {
@@ -58,21 +58,38 @@ def test_products_with_rounded_weights_match_their_definitions(rows, depth, n_ou
     with answering_in(torch.bfloat16):
         close(native.linear(x, weight, bias), F.linear(x.bfloat16().double(), weight.bfloat16().double()) + bias, 2e-4)
     with answering_in(torch.int8):
-        close(native.linear(x, weight, bias), F.linear(by_blocks(x, 127), by_blocks(weight, 63)) + bias, 2e-4)
+        close(native.linear(x, weight, bias), F.linear(by_blocks(x, 63), by_blocks(weight, 127)) + bias, 2e-4)
         close(native.linear(x * 0, weight, None), torch.zeros(rows, n_out), 0)
-        spiked = x.clone().index_fill(1, torch.tensor([depth // 2, depth - 1]), 1e4)
-        outliers = spiked * (spiked == 1e4) * (depth > 128)
-        if depth not in range(126, 133):  # there the two are near the limit of 64 times the mean
-            exact = (
-                F.linear(by_blocks(spiked - outliers, 127), by_blocks(weight, 63))
-                + outliers.double() @ weight.double().T
-            )
-            close(native.linear(spiked, weight, None), exact, 0.05)
-            close(linear_in_int8(spiked, weight, None), exact, 0.05)
+        for spikes in ([depth // 2, depth - 1], range(0, depth, 17)):  # the second are as many as there can be
+            spiked = x.clone().index_fill(1, torch.tensor(spikes), -1e3)
+            ratios = spiked.abs() / spiked.abs().mean(1, keepdim=True)
+            outliers = spiked * (ratios > 16)
+            if (ratios - 16).abs().min() > 1e-3:
+                exact = F.linear(by_blocks(spiked - outliers, 63) + outliers, by_blocks(weight, 127))
+                close(native.linear(spiked, weight, None), exact, 0.05)
     x[-1, -1] = torch.nan
     for dtype in (torch.bfloat16, torch.int8):
         with answering_in(dtype):
             assert native.linear(x, weight, None).isnan().all(1).tolist() == [False] * (rows - 1) + [True]
+
+
+@pytest.mark.parametrize("shape", [(0,), (1,), (2, 4), (3, 5)])
+@pytest.mark.parametrize(("n_out", "depth"), [(1, 3), (37, 64), (1030, 200)])
+def test_without_the_compiled_kernels_int8_multiplies_by_the_same_rounded_weights(shape, n_out, depth):
+    x, weight, bias = torch.randn(*shape, depth), torch.randn(n_out, depth), torch.randn(n_out)
+    matrix, exact = int8_matrix(weight), F.linear(x.double(), by_blocks(weight, 127)) + bias
+    found, tolerance = linear_in_int8(x, matrix, bias), 1e-5 if shape == (3, 5) else 1e-2  # few inputs go through bf16
+    assert matrix.levels.dtype == torch.int8 and found.shape == exact.shape
+    assert (found - exact).norm() <= tolerance * (exact - bias).norm()
+
+
+def test_in_int8_a_huge_feature_does_not_magnify_the_rounding_of_the_logits(kernel):
+    model, states = placed("int8", "gpt2", width=128, head_width=64), torch.randn(3, 128)
+    model.network.embeddings.tokens.weight.data[:, 5] *= 0.01
+    states[1, 5] = 1000
+    with answering(model):
+        errors = (model.network.logits(states) - states @ model.network.embeddings.tokens.weight.T).norm(dim=1)
+    assert errors[1] < 3 * errors[0]
 
 
 @NATIVE
@@ -107,7 +124,7 @@ def test_a_hook_inside_a_layer_is_still_called():
 
 @NATIVE
 @pytest.mark.parametrize("family", ["xlnet", "bert", "modernbert", "qwen3"])
-def test_int8_is_the_same_with_and_without_the_compiled_kernels(monkeypatch, capsys, family):
+def test_int8_is_nearer_to_float32_without_the_compiled_kernels_which_round_the_inputs_too(monkeypatch, capsys, family):
     text = letters(30)
     fast, exact = (
         LanguageModel(placed(precision, family)).embed_tokens(text).vectors for precision in ("int8", "fp32")
@@ -115,9 +132,8 @@ def test_int8_is_the_same_with_and_without_the_compiled_kernels(monkeypatch, cap
     assert not capsys.readouterr().err
     monkeypatch.setattr(library, "LIBRARY", None)
     plain = LanguageModel(placed("int8", family)).embed_tokens(text).vectors
-    assert "int8 is faster only with" in capsys.readouterr().err
-    # A last bit can tip one rounding the other way, so single numbers may differ.
-    assert abs(fast - plain).mean() < 0.25 * abs(fast - exact).mean() < 0.01
+    assert "saves memory but not time" in capsys.readouterr().err
+    assert 0 < abs(plain - exact).mean() < abs(fast - exact).mean() < 0.06
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])

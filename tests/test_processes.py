@@ -6,31 +6,10 @@ import sys
 import time
 
 import pytest
-from helpers import REFERENCE, close, json_rows
-from processes import finish, free_port, launch, start
+from helpers import REFERENCE, close
+from processes import command, finish, free_port, launch, losses, outcome, start, succeeded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
-
-def command(corpus, out, *more, steps=8):
-    """The paper's recipe, so with memory, reversed rows and dropout."""
-    shape = ["--recipe", "paper", "--seq-len", 16, "--batch-size", 6, "--init", REFERENCE / "tf-checkpoint"]
-    return ["pretrain", corpus, "--out", out, *shape, "--steps", steps, "--save-every", 2, "--log-every", 1, *more]
-
-
-def outcome(run):
-    """The last checkpoint's bytes (weights, optimiser and memory), the model's, and every logged number but time."""
-    rows = [row | {"seconds": 0} for row in json_rows((run / "metrics.jsonl").read_text())]
-    return (
-        max(run.glob("checkpoints/step-*/state.safetensors")).read_bytes(),
-        (run / "model.safetensors").read_bytes(),
-        rows,
-    )
-
-
-def succeeded(results):
-    assert all(status == 0 for status, _ in results), results
-    return results[0][1]
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
@@ -47,11 +26,6 @@ def test_killed_run_ends_with_the_weights_of_an_unbroken_run(tmp_path, corpus, s
 
 def test_the_loss_curve_is_the_same_however_the_rows_are_spread(tmp_path, corpus, cli):
     """Whole-word spans leave the rows with unequal numbers of targets."""
-
-    def losses(run):
-        rows = outcome(run)[2]
-        return [row["loss"] for row in rows] + [rows[-1]["valid_loss"], rows[-1]["valid_n_targets"]]
-
     options = ["--dropout", 0, "--predict-fraction", 0.4]
     assert cli(*command(corpus, tmp_path / "one", *options))[0] == 0
     assert cli(*command(corpus, tmp_path / "micro", *options, "--micro-batch", 4, "--recompute"))[0] == 0

@@ -20,6 +20,7 @@ from permlm.pretraining import prepare, run_tokens
 from permlm.studies.compare.study import compare
 from permlm.text.store import TokenStore
 from permlm.training import checkpoints
+from permlm.training.updater import Updater
 
 PHRASES = ["serves", "chases", "drinks", "hunts ", "sticks"]
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -79,9 +80,9 @@ def test_an_earlier_run_keeps_its_memory_even_if_it_is_stopped_while_that_is_enc
         pretrain(2)
     pretrain(2)
     restored = []
-    monkeypatch.setattr("permlm.training.updater.Updater.restore", lambda _, tensors: restored.append(tensors))
+    monkeypatch.setattr(Updater, "close", lambda updater: restored.append(updater.memory.memory.states))
     pretrain(2)
-    assert torch.equal(restored[0]["memory/states"], memory) and not leaks("run", "run")
+    assert torch.equal(restored[0], memory) and not leaks("run", "run")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000002"]
 
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-import safetensors.torch
 import torch
 from helpers import REFERENCE, close, json_rows, prose, same_weights, with_kernel
 
@@ -102,12 +101,12 @@ def test_moved_text_is_accepted_and_changed_text_is_refused(tmp_path, copy, corp
 
 
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(copy, whole, corpus, monkeypatch):
-    def write_half(tensors, path, metadata):
+    def write_half(path, tensors):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(PermlmError, match="No space left on device"):
-        patch.setattr(safetensors.torch, "save_file", write_half)
+        patch.setattr("permlm.training.state_files.write_tensors", write_half)
         permlm.pretrain(corpus, copy, **OPTIONS | {"steps": 9})
     assert checkpoints(copy) == checkpoints(whole)
     assert same_weights(permlm.pretrain(corpus, copy, **OPTIONS), permlm.load(whole))
@@ -207,7 +206,9 @@ def test_muon_takes_the_steps_of_pytorchs_own(shape):
 
 def test_a_stopped_run_resumes_bit_for_bit_on_two_threads_under_every_kernel(tmp_path, corpus, kernel, monkeypatch):
     place, options = Model.place, OPTIONS | {"recipe": "paper"}
-    monkeypatch.setattr(Model, "place", lambda model, *how: with_kernel(place(model, *how).network, kernel) and model)
+    monkeypatch.setattr(
+        Model, "place", lambda model, *how, **more: with_kernel(place(model, *how, **more).network, kernel) and model
+    )
     torch.set_num_threads(2)
     try:
         whole = permlm.pretrain(corpus, tmp_path / "run", **options)
@@ -219,7 +220,7 @@ def test_a_stopped_run_resumes_bit_for_bit_on_two_threads_under_every_kernel(tmp
 
 def test_a_checkpoint_of_a_later_release_is_refused_and_not_set_aside(copy, whole, corpus):
     path = copy / "checkpoints" / "step-00000006" / "state.json"
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 99'))
     with pytest.raises(permlm.NewerFormatError):
         permlm.pretrain(corpus, copy, **OPTIONS)
     assert checkpoints(copy) == checkpoints(whole)

@@ -1,4 +1,4 @@
-"""Run the GPU tests and benchmarks, and write a report to send to the project. It takes under 8 minutes.
+"""Run the GPU tests and benchmarks, and write a report to send to the project. It takes under 10 minutes.
 
     make gpu-report
 
@@ -15,11 +15,13 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 SPEED = "benchmarks/speed/speed.py --device cuda --precision bf16 --rounds 3"
+TORCHRUN = "-m torch.distributed.run --standalone --nproc-per-node {processes}"
 PARTS = [  # a title, seconds, and Python's arguments
     ("Tests", 130, "-m pytest -q -p no:cacheprovider tests/test_gpu.py"),
     ("Without --compile", 80, f"{SPEED} --only {{step}} generate-64 encode-8x128"),
     ("With --compile", 120, f"{SPEED} --compile --only {{step}} generate-64"),
     ("Both sides compiled", 130, f"{SPEED} --compile --compile-peer --only {{step}}"),
+    ("Sharded", 90, f"{TORCHRUN} benchmarks/pretraining/sharding.py --shard --size base --seq-len 128 --batch-size 64"),
 ]
 
 
@@ -46,7 +48,7 @@ def main():
     )
     for title, seconds, arguments in PARTS:
         print(f"{title}…", flush=True)
-        own = arguments.format(step=step)
+        own = arguments.format(step=step, processes=max(2, torch.cuda.device_count()))
         report += f"\n## {title}\n\n```text\n$ python {own}\n{output_of(own, seconds)}\n```\n"
         out.write_text(report, encoding="utf-8")
     print(f"Wrote {out}")

@@ -27,16 +27,14 @@ if TYPE_CHECKING:
         Row,
         Texts,
         cancel_on,
-        finetune,
         load,
-        prepare,
-        pretrain,
         read_lines,
         write_fillings,
         write_predictions,
         write_scores,
         write_word_scores,
     )
+    from permlm.api.training import finetune, prepare, pretrain
     from permlm.studies.explain.study import explain
 
 __version__ = "0.1.0"
@@ -71,14 +69,14 @@ __all__ = [
     "write_scores",
     "write_word_scores",
 ]
+_MODULES = dict.fromkeys(["finetune", "prepare", "pretrain"], "permlm.api.training")
+_MODULES["explain"] = "permlm.studies.explain.study"
 
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to import, so it waits until something needs it."""
     if name in __all__:
-        return getattr(
-            importlib.import_module("permlm.studies.explain.study" if name == "explain" else "permlm.api"), name
-        )
+        return getattr(importlib.import_module(_MODULES.get(name, "permlm.api")), name)
     raise AttributeError(f"module 'permlm' has no attribute {name!r}")
 
 

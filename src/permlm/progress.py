@@ -12,9 +12,6 @@ class Meter:
     PLAIN_SECONDS, NOTEBOOK_SECONDS = 10, 0.3
 
     def __init__(self, title: str) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
         self._title, self._last_line = title, time.monotonic()
         self._bar = None
         self._line: Any = None
@@ -22,6 +19,9 @@ class Meter:
         if is_wanted(logging.INFO) and in_notebook:
             self._line = sys.modules["IPython.display"].display({"text/plain": title}, raw=True, display_id=True)
         elif is_wanted(logging.INFO) and sys.stderr.isatty() and not is_routed():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = [TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False)]
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._task = self._bar.add_task("", total=None)

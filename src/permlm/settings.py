@@ -31,6 +31,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "minutes": (1e-9, 10**9),
     "batch_size": (1, MAX_BATCH_SIZE),
     "micro_batch": (1, MAX_BATCH_SIZE),
+    "shard_size": (1, MAX_BATCH_SIZE),
     "seq_len": (4, MAX_SEQ_LEN),
     "mem_len": (0, MAX_SEQ_LEN),
     "reuse_len": (0, MAX_SEQ_LEN),
@@ -131,7 +132,7 @@ class LoadOptions(Options):
     device: str | None = None
     """cpu, cuda, cuda:N or mps. The default, auto, takes the best there is."""
     precision: Literal["fp32", "bf16", "fp16", "int8"] | None = None
-    """Of the arithmetic; weights stay float32. int8 is the fastest on a CPU, and trains only with --lora.
+    """int8 is the smallest, and the fastest on a CPU. Trained weights stay float32, so it trains only with --lora.
 
     Default: fp32; for a new run on a GPU that has it, bf16.
     """
@@ -223,6 +224,10 @@ class TrainingOptions(LoadOptions):
     """Steps between held-out evaluations."""
     recompute: bool | None = None
     """Activation checkpointing: run each layer again in the backward pass, to save memory."""
+    shard: bool | None = None
+    """Under torchrun, split the weights, gradients and optimiser state among the processes (FSDP2)."""
+    shard_size: int | None = None
+    """With --shard: how many processes hold one copy between them, such as those of one machine. Default: all."""
     tensorboard: bool | None = None
     """Also log to DIR/tensorboard."""
     config: str | None = None

@@ -6,8 +6,8 @@ In the examples, `lm` is a tiny pretrained model, `classifier` a fine-tuned one,
 from permlm.api.arguments import Texts
 from permlm.api.document import Document
 from permlm.api.files import Row, read_lines, write_fillings, write_predictions, write_scores, write_word_scores
-from permlm.api.functions import finetune, load, prepare, pretrain
 from permlm.api.language_model import LanguageModel
+from permlm.api.loading import load
 from permlm.api.results import Results
 from permlm.engine.modes import cancel_on
 from permlm.model.batch import Batch
@@ -22,10 +22,7 @@ __all__ = [
     "Row",
     "Texts",
     "cancel_on",
-    "finetune",
     "load",
-    "prepare",
-    "pretrain",
     "read_lines",
     "write_fillings",
     "write_predictions",

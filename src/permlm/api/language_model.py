@@ -42,7 +42,9 @@ from permlm.inference.pairs import PairAccuracy, pair_accuracies
 from permlm.inference.sampling import Sampling
 from permlm.inference.score import Method, Score, Scorer
 from permlm.inference.score_rows import Totals, score_rows
+from permlm.lazy import load_weights, loaded
 from permlm.messages import arg, note, say, summed_reports
+from permlm.model.config import NetworkConfig
 from permlm.model.network import Network
 from permlm.pretraining.evaluate import evaluate_text
 from permlm.settings import (
@@ -73,15 +75,15 @@ class LanguageModel:
         return _unpickled, (
             describe(model),
             model.tokenizer,
-            model.weights(),
-            self.network.device,
+            {name: loaded(weight) for name, weight in model.weights().items()},
+            self._model.network.device,
             precision,
             model.task,
             model.embedding,
         )
 
     def __repr__(self) -> str:
-        config, head = self.network.config, self._model.head
+        config, head = self.config, self._model.head
         purpose = head.config.task if head else self._model.objective.name if config.lm_head else "encoder"
         return (
             f"<permlm {purpose} model: {config.n_layers} layers of width {config.width}, {config.vocab_size:,} tokens>"
@@ -93,14 +95,23 @@ class LanguageModel:
         return self._model.tokenizer
 
     @property
+    def config(self) -> NetworkConfig:
+        """The network's sizes and other settings."""
+        return self._model.network.config
+
+    @property
     def network(self) -> Network:
-        """The torch.nn.Module, for your own training loop. It takes a `Batch`."""
+        """The torch.nn.Module, for your own training loop. It takes a `Batch`.
+
+        Its weights are float32. In any other precision, asking for it reads them from the model's files again.
+        """
+        load_weights(self._model.network)
         return self._model.network
 
     @property
     def info(self) -> dict[str, Any]:
         """What it can do: its `jobs`, whether it `reads_both_ways`, and a fine-tuned model's `task` and its columns."""
-        head, predicts_tokens = self._model.head, self.network.config.lm_head
+        head, predicts_tokens = self._model.head, self.config.lm_head
         return {
             "jobs": ["score", "fill", "correct", "generate"] * predicts_tokens + ["embed"] + ["predict"] * bool(head),
             "reads_both_ways": self._engine.abilities.fills_gaps,
@@ -133,7 +144,7 @@ class LanguageModel:
             >>> lm.log_probs(lm.encode("The cat drinks milk."), targets=[3, 1]).exp().sum(1).round()
             tensor([1., 1.])
         """
-        self.network.require_head()
+        self._engine.require_head()
         tokens, order = self._one_pass(ids), whole_numbers(targets, "targets")
         rows: dict[int, int] = {}
         for target in order:
@@ -141,11 +152,11 @@ class LanguageModel:
                 raise SettingsError(f"target {target} is out of range: there are {len(tokens)} ids, from 0")
             SettingsError.require(target not in rows, f"target {target} is repeated")
             rows[target] = len(rows)
-        log_probs_PV = np.zeros((len(order), self.network.config.vocab_size), dtype=np.float32)
+        log_probs_PV = np.zeros((len(order), self.config.vocab_size), dtype=np.float32)
         requests = [(None, ScoringRequest(np.array(tokens), np.array(order)))] if order else []
         for _, some, values in self._engine.score(requests, whole_distribution):
             log_probs_PV[[rows[target] for target in some]] = values
-        return torch.from_numpy(log_probs_PV).to(self.network.device)
+        return torch.from_numpy(log_probs_PV).to(self._model.network.device)
 
     def hidden_states(self, ids: Iterable[int], segments: Iterable[int] | None = None) -> Tensor:
         """[ids, width]: the content stream. Every token sees every other; in a decoder, those on its left.
@@ -158,21 +169,21 @@ class LanguageModel:
             >>> lm.hidden_states([11, 12, 13]).shape
             torch.Size([3, 128])
         """
-        tokens, config = self._one_pass(ids), self.network.config
+        tokens, config = self._one_pass(ids), self.config
         labels = None if segments is None else whole_numbers(segments, "segments")
         if labels is not None:
             SettingsError.require(
                 len(labels) == len(tokens), f"there are {len(tokens)} ids, but {len(labels)} segments"
             )
-            known = self.network.embeddings.segments is None or all(0 <= n < config.n_segments for n in labels)
+            known = self._model.network.embeddings.segments is None or all(0 <= n < config.n_segments for n in labels)
             SettingsError.require(known, f"this model's segments run from 0 to {config.n_segments - 1}")
         if not tokens:
-            return torch.zeros(0, config.width, device=self.network.device)
+            return torch.zeros(0, config.width, device=self._model.network.device)
         [(_, states_TD)] = self._engine.states([StatesRequest(tokens, labels)])
-        return torch.tensor(states_TD, device=self.network.device)
+        return torch.tensor(states_TD, device=self._model.network.device)
 
     def _one_pass(self, ids: Iterable[int]) -> list[int]:
-        tokens, limit = checked_ids(ids, self.network.config.vocab_size), self._engine.abilities.longest_pass
+        tokens, limit = checked_ids(ids, self.config.vocab_size), self._engine.abilities.longest_pass
         UnsupportedError.require(
             len(tokens) <= limit,
             f"{len(tokens):,} ids are more than this model's limit of {limit:,} for one pass; "

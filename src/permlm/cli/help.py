@@ -16,7 +16,7 @@ _GROUPS = {
     "Optimisation": "batch-size lr optimizer warmup weight-decay layer-decay dropout",
     "Windows and targets": "seq-len mem-len reuse-len predict-fraction spans two-segments reversed-rows truncate",
     "Converting a model": "teacher teacher-share gap-share token-clip",
-    "Speed and memory": "device precision micro-batch recompute compile",
+    "Speed and memory": "device precision micro-batch recompute compile shard shard-size",
     "Hugging Face": "revision",
     "Logs, checkpoints and settings": "save-every log-every eval-every tensorboard config",
 }

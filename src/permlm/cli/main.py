@@ -1,5 +1,6 @@
 """The `permlm` command: its parser, and how a mistake or a signal ends it."""
 
+import gc
 import io
 import os
 import re
@@ -88,11 +89,15 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Files and pipes get UTF-8 whatever the locale; a terminal gets escapes for what it cannot show.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-        sys.stdout.reconfigure(line_buffering=True)  # a program may wait for one answer before it asks again
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Files and pipes get UTF-8 whatever the locale; a terminal gets escapes for what it cannot show.
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+            stream.reconfigure(line_buffering=True)  # a program may wait for one answer before it asks again
+    # Importing torch makes a million objects that live to the end. Searching them for garbage would take half a second.
+    gc.set_threshold(200_000)
     status = run(sys.argv[1:])
+    gc.freeze()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -15,6 +15,7 @@ from permlm.engine.modes import answering
 from permlm.engine.requests import DecodeRequest, Measure, ScoringRequest, StatesRequest, Stream, log_prob_of_label
 from permlm.engine.scoring import Scored, Scoring
 from permlm.kernels.cuda.decoding import FEWEST_STEPS, ReplayedDecoder
+from permlm.lazy import LazyTensor
 from permlm.model.batch import Batch, pad, padding_mask
 from permlm.model.decoding import CachedDecoder, Decoder
 from permlm.model.memory import Memory
@@ -41,7 +42,7 @@ class Engine:
 
     def weights_stamp(self) -> bytes:
         """It changes with the weights, for a job that keeps answers. PyTorch's own count misses a fused optimiser."""
-        weights = [weight.detach().flatten() for weight in self.model.network.parameters()]
+        weights = [x.detach().flatten() for x in self.model.network.parameters() if not isinstance(x, LazyTensor)]
         versions = [0 if weight.is_inference() else weight._version for weight in weights]
         samples = torch.cat([weight[:: len(weight) // 64 + 1].float() for weight in weights])
         return repr(versions).encode() + samples.cpu().numpy().tobytes()

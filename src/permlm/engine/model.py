@@ -6,13 +6,15 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from permlm.engine.allocator import FOR_INFERENCE, keep_freed_memory
+from permlm.engine.allocator import FOR_INFERENCE, keep_freed_memory, release_freed_memory
 from permlm.engine.provenance import Base, Embedding, Pretraining
-from permlm.kernels import apply_kernels
+from permlm.kernels import apply_kernels, rounded_forms
 from permlm.kernels.cpu import native
 from permlm.kernels.cuda import graphs
 from permlm.kernels.cuda.attention import checked_attention
 from permlm.kernels.overrides import override
+from permlm.kernels.precision import rounded_once
+from permlm.lazy import has_lazy_weights, load_weights, move_weights
 from permlm.messages import note
 from permlm.model.batch import Batch
 from permlm.model.heads import TaskHead
@@ -43,6 +45,7 @@ class Model:
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
     source: tuple[str, str | None] | None = None  # the name and the revision that open it again
     task: Any = None  # the Task that predicts, if a Python caller gave one. It is never stored
+    is_unread: bool = False  # `read` has yet to be called
     replays: bool = False  # its decoding steps, as CUDA graphs
     in_training: bool = False  # its weights change between evaluations, so no rounded copy of them is kept
 
@@ -66,15 +69,38 @@ class Model:
         """Whether text always stands in the tokenizer's `frame`: between [CLS] and [SEP], or after a start token."""
         return not self.network.config.supports_memory and self.tokenizer.special.layout != "xlnet"
 
-    def place(self, device: torch.device, precision: str | None = None) -> Self:
-        """Make it ready to run: on its device, in its precision, with the fast kernels."""
-        apply_kernels(self.modules().to(device))
+    def place(self, device: torch.device, precision: str | None = None, *, reads: bool = True) -> Self:
+        """Make it ready to run: on its device, in its precision, with the fast kernels.
+
+        Unless it `reads` its lazy weights now, they wait for a training run, or for the first answer.
+        """
+        move_weights(self.modules(), device)
+        apply_kernels(self.modules())
         self.dtype = _DTYPES.get(precision or "", torch.float32)
         if self.dtype == torch.int8 and not (device.type == "cpu" and native.is_built()):
-            note("int8 is faster only with permlm's compiled CPU kernels. Here it rounds as they do, in float32")
+            note("Without permlm's compiled CPU kernels, int8 saves memory but not time")
+        self.is_unread = has_lazy_weights(self.modules())
         if device.type == "cpu":
             keep_freed_memory(FOR_INFERENCE)
+        return self.read() if reads else self
+
+    def read(self) -> Self:
+        """Read the lazy weights, to answer with. Of the matrices that get rounded, only the rounded form is kept."""
+        if self.is_unread and not self.in_training:
+            load_weights(self.modules(), but=[] if self.dtype == torch.float32 else self._round_matrices())
+            release_freed_memory()
+        self.is_unread = False
         return self
+
+    def _round_matrices(self) -> list[Tensor]:
+        """The largest go first, while there is the most room for their float32 form."""
+        forms = rounded_forms(self.network, self.dtype)
+        for number, weight in enumerate(sorted(forms, key=Tensor.numel, reverse=True)):
+            for rounding in forms[weight]:
+                rounded_once(weight, rounding)
+            if number % 16 == 0:  # the float32 forms leave holes between the rounded ones
+                release_freed_memory()
+        return list(forms)
 
     def compile(self) -> Self:
         """Switch on the Triton attention and the CUDA graphs. A CPU has its compiled kernels anyway."""

@@ -52,7 +52,10 @@ def answering(model: Model) -> Iterator[None]:
     is_native = model.dtype != torch.float16 and native.is_built() and model.network.device.type == "cpu"
     autocast = nullcontext() if is_native and not model.in_training else model.autocast()
     precision = answering_in(torch.float32 if model.in_training else model.dtype)
-    with torch.inference_mode(), without_dropout(model.network, model.head), precision, autocast:
+    model.read()
+    # A sharded run keeps the buffers that it gathers weights into, and trains with them afterwards.
+    no_gradients = torch.no_grad() if model.in_training else torch.inference_mode()
+    with no_gradients, without_dropout(model.network, model.head), precision, autocast:
         yield
 
 
@@ -65,4 +68,4 @@ def cast_frozen_layers(model: Model) -> None:
     """Autocast would cast these matrices again at every call. They are never saved, so once is enough."""
     for module in model.network.modules():
         if isinstance(module, nn.Linear) and not module.weight.requires_grad and model.dtype != torch.int8:
-            module.weight.data = module.weight.data.to(model.dtype)
+            module.weight = nn.Parameter(module.weight.to(model.dtype), requires_grad=False)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from permlm.engine.model import Model
 from permlm.engine.provenance import Pretraining
 from permlm.errors import FormatError, UnsupportedError
+from permlm.lazy import LazyTensor
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.network import Network
@@ -53,9 +54,13 @@ def check_tensor(tensor: Tensor, shape: tuple[int, ...], name: str, source: obje
     UnsupportedError.require(
         tensor.is_floating_point(), f"{source}: {name} holds {tensor.dtype}, and quantised weights are not read"
     )
-    FormatError.require(
-        tensor.sum(dtype=torch.float32).isfinite(), f"{source}: {name} holds values that are not finite"
-    )
+    return tensor if isinstance(tensor, LazyTensor) else require_finite(tensor, name, source)
+
+
+def require_finite(tensor: Tensor, name: str, source: object) -> Tensor:
+    """A lazy tensor gets this check when it is read."""
+    is_finite = not tensor.is_floating_point() or tensor.sum(dtype=torch.float32).isfinite()
+    FormatError.require(is_finite, f"{source}: {name} holds values that are not finite")
     return tensor
 
 

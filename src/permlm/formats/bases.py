@@ -16,7 +16,7 @@ from permlm.errors import FormatError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.files import Folder
 from permlm.formats.folder import ADAPTER_FILE, DENSE_FILE, MODEL_FILE, WEIGHTS_FILE, read_description
-from permlm.formats.tensors import checksum, read_tensors, write_tensors
+from permlm.formats.tensors import checksum, lazy_tensors, write_tensors
 from permlm.storage import remove, staged
 from permlm.text.json_tokenizer import JsonTokenizer
 from permlm.text.spiece import SentencePieceTokenizer
@@ -46,7 +46,7 @@ def keep_base(start: Unmerged, adapter: Path) -> None:
 def keep_earlier_model(run: Path) -> None:
     """Copy a run's model to earlier-CHECKSUM/. One that is absent, damaged or an adapter cannot be a base: skip it."""
     with suppress(FormatError):
-        weights = read_tensors(run / WEIGHTS_FILE)
+        weights = lazy_tensors(run / WEIGHTS_FILE)
         if not (kept := _earlier(run, checksum(weights))).exists():
             _copy_model(run, weights, kept)
 
@@ -68,7 +68,7 @@ def _copy_model(source: Path, weights: dict[str, Tensor], folder: Path) -> None:
         with suppress(OSError):
             (draft / WEIGHTS_FILE).hardlink_to((source / WEIGHTS_FILE).resolve())
         # A run that is still going may have saved again since its weights were read.
-        if not (draft / WEIGHTS_FILE).exists() or checksum(read_tensors(draft / WEIGHTS_FILE)) != checksum(weights):
+        if not (draft / WEIGHTS_FILE).exists() or checksum(lazy_tensors(draft / WEIGHTS_FILE)) != checksum(weights):
             write_tensors(draft / WEIGHTS_FILE, weights, checked=True)
 
 

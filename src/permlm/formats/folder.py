@@ -8,16 +8,19 @@ permlm_tokenizer.json   with spiece.model or tokenizer.json
 README.md               a model card
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from permlm.engine.model import Model
 from permlm.engine.provenance import Embedding, Pretraining
 from permlm.engine.weights import fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families import FAMILIES
-from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.formats.tensors import lazy_tensors, read_tensors, write_tensors
 from permlm.model.adapters import is_adapter, merged
 from permlm.model.config import NetworkConfig
 from permlm.model.heads import HeadConfig
@@ -76,13 +79,17 @@ def _from_version_1(description: dict[str, Any]) -> dict[str, Any]:
     return description | {"network": network, "head": head}
 
 
-def write_model(model: Model, folder: Path) -> None:
-    """Each file is replaced whole, and the one that makes the folder a model comes last."""
+def write_model(model: Model, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+    """Each file is replaced whole, and the one that makes the folder a model comes last.
+
+    A model that holds only a share of its weights comes with the whole `weights`.
+    """
     model.tokenizer.save(folder)
+    weights = weights or model.weights()
     if model.base is None:
-        write_tensors(folder / WEIGHTS_FILE, merged(model.weights()), checked=True)
+        write_tensors(folder / WEIGHTS_FILE, merged(weights), checked=True)
     else:
-        write_tensors(folder / ADAPTER_FILE, model.trained_weights(), checked=True)
+        write_tensors(folder / ADAPTER_FILE, {name: weights[name] for name in model.trained_weights()}, checked=True)
     if model.embedding and model.embedding.dense_weights:
         write_tensors(folder / DENSE_FILE, model.embedding.dense_weights, checked=True)
     with staged(folder / "README.md") as draft:
@@ -98,7 +105,7 @@ def read_model(folder: Path, description: dict[str, Any]) -> Model:
     tokenizer = read_tokenizer(folder)
     with fields_of(folder / MODEL_FILE):
         model = described(description, tokenizer)
-    weights = read_tensors(folder / WEIGHTS_FILE)
+    weights = lazy_tensors(folder / WEIGHTS_FILE)
     extra = sorted(weights.keys() - model.weights().keys())
     FormatError.require(
         not extra, f"{folder / WEIGHTS_FILE} has tensors that {MODEL_FILE} has no place for, such as {extra[:1]}"

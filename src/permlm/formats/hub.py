@@ -5,10 +5,12 @@ is used if it does not. If that fails, permlm waits for the hub, and any file th
 """
 
 import errno
+import hashlib
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -71,6 +73,23 @@ class Hub(Folder):
             f"cannot open {self}: it is no local file or folder, and the hub has no {' or '.join(names)} of it",
         )
         return path or super().need(*names)
+
+    def has_cached(self, name: str) -> bool:
+        """Without asking the hub."""
+        return self._in_cache(name, self.commit or self.revision)[0] is not None
+
+    def check_once(self, claim: str, check: Callable[[], None]) -> None:
+        """Run a slow check of the fetched files, unless the same claim has passed it and they are unchanged since."""
+        from huggingface_hub import constants
+
+        files = sorted(Path(constants.HF_HUB_CACHE, _cache_name(self.name), "snapshots", self.commit or "").iterdir())
+        identity = [claim, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files)]
+        mark = Path(constants.HF_ASSETS_CACHE, "permlm", "checked", hashlib.sha256(repr(identity).encode()).hexdigest())
+        if not os.path.exists(mark):
+            check()
+            with suppress(OSError):  # a cache may be read-only
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
     def _in_cache(self, name: str, revision: str | None) -> tuple[Path | None, bool]:
         """The file, and whether the cache knows: it also records which files a model lacks."""
@@ -164,13 +183,18 @@ class _CachedHub(Hub):
 
 def _cached_revisions(name: str, revision: str | None, any_revision: bool) -> Iterator[_CachedHub]:
     from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
 
-    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    folder = Path(constants.HF_HUB_CACHE, _cache_name(name))
     commits, connection = sorted(path.name for path in folder.glob("snapshots/*")), _Connection()
     if commits:
         for each in dict.fromkeys([revision, *commits] if any_revision else [revision]):
             yield _CachedHub(name, each, connection)
+
+
+def _cache_name(name: str) -> str:
+    from huggingface_hub.file_download import repo_folder_name
+
+    return repo_folder_name(repo_id=name, repo_type="model")
 
 
 def _ask_about(model: str, name: str, revision: str | None) -> Exception | None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from permlm.engine.model import Model
 from permlm.engine.provenance import Base
 from permlm.errors import FormatError, HubError, SettingsError
-from permlm.formats.adapters import Unmerged, read_adapted
+from permlm.formats.adapters import Unmerged, read_adapted, require_base
 from permlm.formats.bases import KEPT_BASE, RUN_FILE, base_folder, model_files, tokenizer_files
 from permlm.formats.files import Folder
 from permlm.formats.folder import MODEL_FILE, WEIGHTS_FILE, read_description, read_model
@@ -178,8 +178,8 @@ def _read_adapters(folder: Place, name: str) -> Unmerged | None:
         named = Path(base.name)
         path = base_folder(folder, named, base.sha256)
     if path.exists():
-        found = read_adapted(folder, description, base, _read_base(path, str(path), folder))
-        return replace(found, base_folder=path)
+        require_base(folder, base, loaded := _read_base(path, str(path), folder))
+        return replace(read_adapted(folder, description, base, loaded), base_folder=path)
     FormatError.require(
         _HUB_NAME.fullmatch(base.name),
         f"{name} is an adapter over {path}, which does not exist. "
@@ -187,7 +187,9 @@ def _read_adapters(folder: Place, name: str) -> Unmerged | None:
     )
 
     def read(hub: Hub) -> Unmerged:
-        loaded = _read_base(_fetched(hub), base.name, folder)
+        # The checksum decides whether these are the right files, so the hub need not be asked for others.
+        loaded = _read_base(hub if hub.has_cached("config.json") else _fetched(hub), base.name, folder)
+        hub.check_once(base.sha256, lambda: require_base(folder, base, loaded))
         return read_adapted(folder, description, replace(base, revision=hub.commit), loaded)
 
     try:

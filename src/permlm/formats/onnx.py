@@ -17,6 +17,7 @@ from permlm.engine.weights import rebuilt
 from permlm.errors import UnsupportedError, import_extra
 from permlm.formats.tokenizer_export import write_foreign_tokenizer
 from permlm.kernels.quantisation import BLOCK
+from permlm.lazy import load_weights
 from permlm.messages import say
 from permlm.model.batch import Batch
 from permlm.model.heads import SequenceHead, SpanHead
@@ -67,6 +68,7 @@ def write_onnx(model: Model, folder: Path, file_name: str = "model.onnx") -> Non
     in_int8 = model.dtype == torch.int8
     # A copy without kernels on the CPU, which shares the weights where it can. The caller's model is left as it is.
     model = rebuilt(model, model.network.config, {name: weight.cpu() for name, weight in model.weights().items()})
+    load_weights(model.modules())
     graph, longest = _Graph(model).eval(), model.network.config.position_limit
     example = _inputs(model, 2, min(7, longest or 7))
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=longest)}

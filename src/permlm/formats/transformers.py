@@ -20,9 +20,10 @@ from permlm.formats.generation_config import GENERATION_FILE, read_generation_co
 from permlm.formats.peft import PEFT_FILE, WithAdapter
 from permlm.formats.sentence_transformers import read_embedding, write_embedding
 from permlm.formats.strict import matches
-from permlm.formats.tensors import read_tensors, write_tensors
+from permlm.formats.tensors import lazy_tensors, write_tensors
 from permlm.formats.tokenizer_config import read_chat_template
 from permlm.formats.tokenizer_export import pad_token_id, write_foreign_tokenizer
+from permlm.lazy import loaded
 from permlm.messages import arg, note
 from permlm.model.heads import HeadConfig
 from permlm.storage import fields_of, read_json, write_json
@@ -122,7 +123,7 @@ def _read_network(files: Folder, tokenizer: Tokenizer) -> tuple[Model, Path, dic
         if ours.get("has_extras") and not files.find(EXTRAS_FILE):  # re-saved by transformers, which drops that file
             conversion, pretraining = {}, family.pretraining(config, settings)
         elif ours.get("has_extras"):
-            tensors |= read_tensors(files.need(EXTRAS_FILE))
+            tensors |= lazy_tensors(files.need(EXTRAS_FILE))
         config = replace(config, **{name: conversion[name] for name in _CONVERSION if name in conversion})
     if family.output_matrix in tensors and config.tied_output:  # of tied weights, some writers keep only this one
         tensors.setdefault(family.their_name(_EMBEDDING, None) or "", tensors[family.output_matrix])
@@ -160,7 +161,7 @@ def _check_left_over(
         )
         if name in tied and config.lm_head:
             UnsupportedError.require(
-                torch.equal(tensor.float(), weights[tied[name]]),
+                torch.equal(loaded(tensor).float(), loaded(weights[tied[name]])),
                 f"{source}: {name} differs from the weight that it is tied to; "
                 "tie_word_embeddings = false is not supported",
             )
@@ -206,7 +207,7 @@ def _read_weights(files: Folder, family: Family, architecture: str) -> tuple[Pat
             names = sorted(set(index["weight_map"].values()))
             FormatError.require(all(Path(name).name == name for name in names), "it names a file outside its folder")
         shards = [files.need(name) for name in names]
-    found = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
+    found = {name: tensor for shard in shards for name, tensor in lazy_tensors(shard).items()}
     body, embedding = family.body_of(architecture) + ".", family.body_names["embeddings.tokens"]
     if any(name.startswith(f"{family.body}.{embedding}") for name in found):
         body = f"{family.body}."  # as in the base of an adapter for another task

@@ -1,15 +1,20 @@
 """The precision of inference, and of the frozen weights in int8 training.
 
-The model's weights stay float32. Each is rounded once, into a cached copy.
+Each matrix is rounded once, into a copy. In a model that was loaded to answer, the matrix itself stays in its file.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from permlm.lazy import LazyTensor, loaded
+
+T = TypeVar("T")
 
 _IN_USE: ContextVar[torch.dtype | None] = ContextVar("precision", default=None)
 _COPIES = WeakIdKeyDictionary()
@@ -29,11 +34,12 @@ def answering_in(dtype: torch.dtype | None) -> Iterator[None]:
         _IN_USE.reset(token)
 
 
-def rounded_once(weight: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+def rounded_once(weight: Tensor, rounding: Callable[[Tensor], T]) -> T:
     """Cached until the weight's version changes. `.data` and fused optimisers leave it as is; see `forget_copies`."""
-    state, copies = (weight.data_ptr(), 0 if weight.is_inference() else weight._version), _COPIES.setdefault(weight, {})
+    is_lazy, copies = type(weight) is LazyTensor, _COPIES.setdefault(weight, {})
+    state = None if is_lazy else (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
     if rounding not in copies or copies[rounding][0] != state:
-        copies[rounding] = state, rounding(weight.detach())
+        copies[rounding] = state, rounding(loaded(weight).detach())
     return copies[rounding][1]
 
 

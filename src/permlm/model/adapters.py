@@ -38,6 +38,15 @@ def add_adapters(network: Network, rank: int) -> None:
                 setattr(owner, name, AdaptedLinear(child, rank))
 
 
+def adapter_shapes(network: Network, rank: int) -> dict[str, tuple[int, int]]:
+    """Of the weights that `add_adapters` would add."""
+    shapes: dict[str, tuple[int, int]] = {}
+    for name, layer in network.layers.named_modules(prefix="network.layers"):
+        if type(layer) is nn.Linear:
+            shapes |= {name + _DOWN: (rank, layer.in_features), name + _UP: (layer.out_features, rank)}
+    return shapes
+
+
 def is_adapter(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 

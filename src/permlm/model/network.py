@@ -105,11 +105,11 @@ class Network(nn.Module):
             x_BQD, queries = torch.cat([x_BQD, query_BPD], 1), content.then(query)
         layouts = AttentionLayout(queries, keys, past.max_distance, n_tokens, with_weights).for_layers(self.config)
 
-        x_BQD, states, weights = self.dropout(x_BQD), [], []
+        x_BQD, states, weights, last = self.dropout(x_BQD), [], [], self.layers[-1]
         for layer, layer_past, layout in zip(self.layers, past.layers, layouts, strict=True):
             states += [x_BQD] if with_states else []
             content_BTD = x_BQD[:, :n_tokens].contiguous()
-            if layer is self.layers[-1] and query is not None and not with_content:
+            if layer is last and query is not None and not with_content:
                 # Predictions come from g, which reads the last layer's input: its h would go unused.
                 x_BQD, layout = x_BQD[:, n_tokens:].contiguous(), layout.without_content()
             x_BQD, weights_BNQK = layer(x_BQD, content_BTD, layer_past, layout)

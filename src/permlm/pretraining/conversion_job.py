@@ -5,12 +5,11 @@ gets worse outside the corpus's domain. So wherever a teacher can answer, its di
 frozen base is one teacher, and `--teacher` may name a decoder as another.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from permlm.engine.model import Model
@@ -36,15 +35,8 @@ _LINE_SHARE, _SENTENCE_SHARE = 0.4, 0.5  # of the texts, by what they start with
 
 
 @dataclass(frozen=True)
-class MixedBatch(TrainingBatch):
-    """Gaps and open-ended texts go through the network apart, because their shapes differ."""
-
-    has_gaps: bool = False
-    others: tuple[TrainingBatch, ...] = ()
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        others = tuple(other.to(device, non_blocking) for other in self.others)
-        return replace(super().to(device, non_blocking), others=others)
+class ConversionBatch(TrainingBatch):
+    has_gaps: bool
 
 
 class ConversionJob(PretrainingJob):
@@ -53,7 +45,7 @@ class ConversionJob(PretrainingJob):
     ) -> None:
         """--teacher comes first in `teachers`, so it takes the place of a base that is a decoder too."""
         super().__init__(model, sampler, held_out, unigram)
-        self.mix, self.has_fixed_shapes = mix, False
+        self.mix, self.has_fixed_shapes, self.teachers = mix, False, [teacher.model for teacher in teachers]
         SettingsError.require(
             not teachers or type(self.objective).loss is Objective.loss,
             f"{type(self.objective).__name__} has a loss of its own, which takes no teacher: "
@@ -62,18 +54,16 @@ class ConversionJob(PretrainingJob):
         self.gap_teacher = next((each for each in teachers if isinstance(each, MaskedTeacher)), None)
         self.open_teacher = next((each for each in teachers if isinstance(each, DecoderTeacher)), None)
 
-    def make_batch(self, step: int, rows: range) -> MixedBatch:
-        parts = []
-        for has_gaps in (True, False):
-            numbers = [step * self.sampler.n_rows + row for row in rows]
-            if own := [number for number in numbers if self.mix.has_gaps(number) == has_gaps]:
-                parts.append(self._part(step, own, has_gaps))
-        weight, n_tokens = sum(part.weight for part in parts), sum(part.n_tokens for part in parts)
-        return replace(parts[0], weight=weight, n_tokens=n_tokens, others=tuple(parts[1:]))
+    def kinds_of_rows(self, step: int, n_rows: int) -> list[Sequence[int]]:
+        """Gaps and open-ended texts go through the network apart, because their shapes and their teachers differ."""
+        has_gaps = [self.mix.has_gaps(step * n_rows + row) for row in range(n_rows)]
+        return [[row for row in range(n_rows) if has_gaps[row] == kind] for kind in (True, False)]
 
-    def _part(self, step: int, numbers: list[int], has_gaps: bool) -> MixedBatch:
+    def make_batch(self, step: int, rows: Sequence[int]) -> ConversionBatch:
         """Each row's tokens are shared out among texts of one length, so nothing is spent on padding."""
         sampler, seq_len = self.sampler, self.sampler.recipe.seq_len
+        numbers = [step * sampler.n_rows + row for row in rows]
+        has_gaps = self.mix.has_gaps(numbers[0])
         n_texts = int(np.random.default_rng([sampler.seed, step, has_gaps]).choice(_TEXTS_IN_A_ROW))
         n_texts = max(1, min(n_texts, seq_len // _SHORTEST_TEXT))
         is_text_T = np.ones(seq_len // n_texts, dtype=bool)
@@ -90,7 +80,7 @@ class ConversionJob(PretrainingJob):
             ranks.append(ranks_T)
         batch = posed_batch(stacked_sample(texts, ranks, is_text_T, [*seeds]), self.objective)
         weight = batch.weight * (_GAP_WEIGHT if has_gaps else 1)
-        return MixedBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
+        return ConversionBatch(batch.inputs, batch.answers, weight, batch.n_tokens, has_gaps)
 
     def _text(self, rng: np.random.Generator, number: int) -> np.ndarray:
         """At least --seq-len tokens. Consecutive numbers give places that spread evenly over the corpus.
@@ -142,11 +132,7 @@ class ConversionJob(PretrainingJob):
         return tokens, ranks_of(length, order)
 
     def forward(self, batch: TrainingBatch, memory: Memory | None) -> tuple[Tensor, Memory | None]:
-        assert isinstance(batch, MixedBatch)
-        return torch.stack([self._loss(part) for part in (batch, *batch.others)]).sum(), None
-
-    def _loss(self, batch: TrainingBatch) -> Tensor:
-        assert isinstance(batch, MixedBatch)
+        assert isinstance(batch, ConversionBatch)
         network, labels_BP, counted_BP = self.model.network, batch.answers["labels"], batch.answers["counted"]
         with clipping_tokens(network, self.mix.token_clip):
             states_BPD, _ = self.objective.target_states(network, batch.inputs, self.model.tokenizer.special.mask)
@@ -156,7 +142,7 @@ class ConversionJob(PretrainingJob):
             loss = distillation_loss(log_probs_PV, truth_P, taught_BP[counted_BP], labels_SV, self.mix.teacher_share)
         else:
             loss = self.objective.loss(network, states_BPD, labels_BP, counted_BP)
-        return loss * (_GAP_WEIGHT if batch.has_gaps else 1)
+        return loss * (_GAP_WEIGHT if batch.has_gaps else 1), None
 
 
 def _without_space(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:

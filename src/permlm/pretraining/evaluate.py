@@ -37,10 +37,12 @@ def evaluate_text(model: Model, sources: Sequence[Source], options: EvaluateOpti
             same, f"{name_of(sources[0])} was prepared with another tokenizer than the model's; give the text itself"
         )
         results = HeldOut(model, Stream(source.tokens), seq_len).measure(World())
+        n_tokens = len(source.tokens)
+        del source  # Windows cannot remove a file that is mapped
     perplexity = perplexity_of(-results["loss"], 1) or 0.0
     return {
         "loss": results["loss"],
         "perplexity": perplexity,
         "n_targets": results["n_targets"],
-        "n_tokens": len(source.tokens),
+        "n_tokens": n_tokens,
     }

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from permlm.data.corpus import Corpus
 from permlm.data.reader import Source
 from permlm.engine.determinism import own_randomness, seed_generators
 from permlm.engine.model import Model
 from permlm.engine.modes import cast_frozen_layers
 from permlm.engine.provenance import Pretraining
+from permlm.engine.weights import skeleton
 from permlm.errors import SettingsError
 from permlm.formats.adapters import Unmerged
 from permlm.formats.loading import load_model, load_tokenizer
@@ -26,9 +28,11 @@ from permlm.pretraining.start import continued_model, converted, frozen_copy, ne
 from permlm.pretraining.stream import Data
 from permlm.pretraining.teachers import DecoderTeacher, ForeignTeacher, MaskedTeacher, Teacher
 from permlm.settings import PretrainOptions
+from permlm.text.store import TokenStore
 from permlm.text.vocabulary import DEFAULT_VOCAB_SIZE
-from permlm.training.adapters import adapt, open_start
+from permlm.training.adapters import adapt, model_of_run, open_start
 from permlm.training.checkpoints import Counters
+from permlm.training.footprint import require_room, state_bytes
 from permlm.training.in_memory import NOTHING, InMemory
 from permlm.training.loop import train
 from permlm.training.run import Run, open_run
@@ -56,30 +60,46 @@ def pretrain(
         valid = open_source(held_out, options) if held_out else None
         corpus = open_source(sources, options, without=valid)
         with open_run(out, "pretrain", world) as run:
-            start = open_start(given.model or options.init, options, run) if options.init else None
-            earlier = continued_model(start.model, options) if start else None
-            # A run that an earlier release started without a conversion goes on without one.
-            if earlier and (not run.started or run.stored("converted")):
-                earlier = converted(earlier, options)
+            model = _train(corpus, valid, options, probe, given, run, device)
+    return model or model_of_run(out, options, device)
 
-            config = PretrainConfig.of(options, earlier, given)
-            order = config.recipe.order
-            run.bind(config.fixed | {"order function": order and order.fingerprint(config.recipe.seq_len)})
 
-            tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
-            tokens = RunTokens(run, options, vocab_size=32_000 if config.network.width > 256 else DEFAULT_VOCAB_SIZE)
-            store, valid_store = tokens.stores(corpus, valid, earlier.tokenizer if earlier else tokenizer)
-            config.recipe.require_text(len(store.tokens))
-            data = Data.of(store, valid_store)
-            config = config.fitted(data.tokenizer, len(data.training), run)
+def _train(
+    corpus: Corpus | TokenStore,
+    valid: Corpus | TokenStore | None,
+    options: PretrainOptions,
+    probe: Probe | None,
+    given: InMemory,
+    run: Run,
+    device: torch.device,
+) -> Model | None:
+    """Gives the trained model, unless the one in the run's folder differs from it."""
+    start = open_start(given.model or options.init, options, run) if options.init else None
+    earlier = continued_model(start.model, options) if start else None
+    # A run that an earlier release started without a conversion goes on without one.
+    if earlier and (not run.started or run.stored("converted")):
+        earlier = converted(earlier, options)
 
-            model = _model(config, start, earlier, data, run)
-            job = _job(config, model, start, data, device, run.precision(options, device))
-            job.probe = probe
-            counters = train(job, config.schedule(job.sampler.steps_per_epoch), run)
-            _conclude(counters, out, keeps_best=config.is_small_corpus)
-    is_final = not config.lora and not config.is_small_corpus
-    return model if is_final else load_model(str(out.resolve())).place(device, options.precision)
+    config = PretrainConfig.of(options, earlier, given)
+    order = config.recipe.order
+    run.bind(config.fixed | {"order function": order and order.fingerprint(config.recipe.seq_len)})
+
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    tokens = RunTokens(run, options, vocab_size=32_000 if config.network.width > 256 else DEFAULT_VOCAB_SIZE)
+    store, valid_store = tokens.stores(corpus, valid, earlier.tokenizer if earlier else tokenizer)
+    config.recipe.require_text(len(store.tokens))
+    data = Data.of(store, valid_store)
+    config = config.fitted(data.tokenizer, len(data.training), run)
+
+    if not earlier:  # a new network's weights are not lazy, so it is measured before they are drawn
+        shapes = skeleton(config.network, data.tokenizer, Pretraining(), None)
+        require_room(state_bytes(shapes, [], config.training), config.training, run.world, device)
+    model = _model(config, start, earlier, data, run)
+    job = _job(config, model, start, data, device, run.precision(options, device))
+    job.probe = probe
+    counters = train(job, config.schedule(job.sampler.steps_per_epoch), run)
+    _conclude(counters, run.folder, keeps_best=config.is_small_corpus)
+    return None if config.lora or config.is_small_corpus or options.shard else model
 
 
 def _model(config: PretrainConfig, start: Unmerged | None, earlier: Model | None, data: Data, run: Run) -> Model:
@@ -103,7 +123,7 @@ def _job(
 ) -> PretrainingJob:
     network, recipe, mix, training = config.network, config.recipe, config.mix, config.training
     teachers = _teachers(model, start, mix.teacher, device, precision) if mix and mix.teacher_share and start else []
-    model.place(device, precision)
+    model.place(device, precision, reads=False)
     sampler = Sampler(data.training, data.tokenizer, recipe, model.framed, training.batch_size, training.seed)
     max_tokens = min(50_000, max(8192, _HELD_OUT_STATES // (network.width * network.n_layers)))
     min_tokens = _SMALL_HELD_OUT_TOKENS if config.is_small_corpus else 0
@@ -120,7 +140,7 @@ def _teachers(model: Model, start: Unmerged, name: str | None, device: torch.dev
     """The decoder that --teacher names; and the frozen base, if it is at hand and has a head to predict with."""
     teachers: list[Teacher] = []
     if name:
-        decoder = load_model(name).place(device, precision)
+        decoder = load_model(name).place(device, precision, reads=False)
         is_decoder = decoder.tokenizer.special.layout == "decoder" and decoder.network.config.lm_head
         SettingsError.require(
             is_decoder and not decoder.objective.uses_query_stream,
@@ -129,7 +149,7 @@ def _teachers(model: Model, start: Unmerged, name: str | None, device: torch.dev
         teachers.append(ForeignTeacher(decoder, model))
     was = start.base_pretraining
     if was and not objective_named(was.objective).uses_query_stream and start.model.network.config.lm_head:
-        base = frozen_copy(model, was).place(device, precision)
+        base = frozen_copy(model, was).place(device, precision, reads=False)
         teachers.append(MaskedTeacher(base) if base.objective.sees_right else DecoderTeacher(base))
     for teacher in teachers:
         teacher.model.network.requires_grad_(False)

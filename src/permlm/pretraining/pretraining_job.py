@@ -1,6 +1,6 @@
 """Pretraining, as the training loop sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -28,7 +28,7 @@ class PretrainingJob(Job):
         self.probe: Probe | None = None
         self.label_noise = 0.0  # the share of the labels that are drawn at random
 
-    def make_batch(self, step: int, rows: range) -> TrainingBatch:
+    def make_batch(self, step: int, rows: Sequence[int]) -> TrainingBatch:
         batch = self.sampler.make_batch(step, rows)
         if self.label_noise and self.unigram is not None:
             # Label smoothing, by drawing. It keeps some probability for the pairs of tokens that a small text lacks.

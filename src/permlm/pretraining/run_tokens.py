@@ -91,6 +91,7 @@ class RunTokens:
                 found.fingerprint not in self.in_use,
                 f"{self.run.folder} holds runs on other text or settings; choose another {arg('out')}, or remove it",
             )
+            del found  # Windows cannot remove a file that is mapped
         if folder.exists():
             discard(folder)
         return write_store(corpus, folder, source, self.options, tokenizer, self.vocab_size)

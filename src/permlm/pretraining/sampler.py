@@ -5,6 +5,7 @@ batch are drawn at once, which is fast enough to feed a GPU. B counts rows, T to
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -31,8 +32,8 @@ _FIRST, _SECOND = -1, -2  # stand for the two segments among the separators
 class _RowRandom:
     """Uniform random numbers. Each row has its own stretch of the step's numbers, whichever process draws it."""
 
-    def __init__(self, seed: int, step: int, rows: range, count: int) -> None:
-        generator = np.random.Generator(np.random.PCG64([seed, step]).advance(rows.start * count))
+    def __init__(self, seed: int, step: int, rows: Sequence[int], count: int) -> None:
+        generator = np.random.Generator(np.random.PCG64([seed, step]).advance(rows[0] * count))
         self._unused = generator.random((len(rows), count))
 
     def take(self, count: int = 1) -> np.ndarray:
@@ -61,7 +62,7 @@ class Sampler:
         self.stride = min(recipe.reuse_len or self.n_text, self.n_text) if recipe.mem_len else self.n_text
         self.steps_per_epoch = len(stream) / (self.stride * rows)
 
-    def make_batch(self, step: int, rows: range) -> TrainingBatch:
+    def make_batch(self, step: int, rows: Sequence[int]) -> TrainingBatch:
         recipe, length, places_T = self.recipe, self.recipe.seq_len, np.arange(self.recipe.seq_len)
         random = _RowRandom(self.seed, step, rows, 3 * length + _ROW_CHOICES)
         backwards_B1 = recipe.reversed_rows & (2 * np.array(rows)[:, None] >= self.n_rows)
@@ -97,7 +98,7 @@ class Sampler:
         )
         return replace(batch, inputs=inputs, answers=batch.answers | {"fresh": torch.full([len(rows)], is_fresh)})
 
-    def _starts(self, step: int, rows: range, backwards_B1: np.ndarray) -> tuple[np.ndarray, bool]:
+    def _starts(self, step: int, rows: Sequence[int], backwards_B1: np.ndarray) -> tuple[np.ndarray, bool]:
         """Where each row reads, and whether the rows have moved to new text, so that their memory must be reset."""
         total = len(self.stream)
         if self.recipe.mem_len:

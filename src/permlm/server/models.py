@@ -35,7 +35,7 @@ class Served:
         return ["en"] * (share < 0.5) + ["zh"] * (share > 0.05)
 
     def describe(self) -> dict[str, Any]:
-        config = self.lm.network.config
+        config = self.lm.config
         shape = {"layers": config.n_layers, "heads": config.n_heads, "width": config.width}
         return {"name": self.name, "languages": self.languages} | self.lm.info | shape
 

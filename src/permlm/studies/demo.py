@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from permlm.api import pretrain
+from permlm.api.training import pretrain
 
 _GAPS = (
     "Return the number of <mask> in the list.",

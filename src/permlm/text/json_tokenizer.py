@@ -34,12 +34,8 @@ class JsonTokenizer(Tokenizer):
         self.decoder, self._roles, self._own_templates = decoder, dict(roles or {}), templates
         self._definition = definition  # byte for byte, so that the fingerprint is the same in any library version
         try:
-            content = json.loads(definition)
-            if content["model"].get("type") == "Unigram":
-                # These models list their special tokens as pieces, and would find them in a user's text.
-                special = {token["content"] for token in content.get("added_tokens", []) if token["special"]}
-                content["model"]["vocab"] = [[p, -1e4 if p in special else s] for p, s in content["model"]["vocab"]]
-            self.backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+            readable = _without_special_pieces(definition) if b'"Unigram"' in definition else definition
+            self.backend = tokenizers.Tokenizer.from_buffer(readable)
         except Exception as error:  # the library raises nothing more specific
             raise FormatError(f"{source} is not a valid tokenizer.json: {error}") from error
         self.backend.no_truncation()
@@ -152,3 +148,12 @@ class JsonTokenizer(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         text = self.backend.decode(ids, skip_special_tokens=False)
         return close_up(text) if self.spaces == "dropped" else text
+
+
+def _without_special_pieces(definition: bytes) -> bytes:
+    """A Unigram model lists its special tokens as pieces, and would find them in a user's text."""
+    content = json.loads(definition)
+    if content["model"].get("type") == "Unigram":
+        special = {token["content"] for token in content.get("added_tokens", []) if token["special"]}
+        content["model"]["vocab"] = [[p, -1e4 if p in special else s] for p, s in content["model"]["vocab"]]
+    return json.dumps(content).encode()

@@ -5,7 +5,8 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -177,8 +178,9 @@ class Tokenizer(ABC):
 
     @cached_property
     def _anchor(self) -> tuple[int, int]:
-        ordinary = (token for token in range(self.vocab_size) if token not in self.special.all)
-        token = max(ordinary, key=lambda token: self.piece(token).isalnum() + self.piece(token).isascii())
+        ordinary = [token for token in range(self.vocab_size) if token not in self.special.all]
+        tests = [lambda x: x.isalnum() and x.isascii(), lambda x: x.isalnum() or x.isascii(), lambda _: True]
+        token = next(token for test in tests for token in ordinary if test(self.piece(token)))
         return token, len(self._decode([token]))
 
     @cached_property
@@ -194,15 +196,15 @@ class Tokenizer(ABC):
 
     @cached_property
     def spacing(self) -> Spacing:
-        def where(test: Callable[[str], bool]) -> np.ndarray:
-            return np.array([test(text) for text in self.surfaces])
+        def where(test: Callable[[str], bool], part: slice = slice(None)) -> np.ndarray:
+            return np.array(list(map(test, map(itemgetter(part), self.surfaces))))
 
-        blank, suffix = where(str.isspace), where(lambda text: is_word_character(text[:1]))
-        spaced = where(lambda text: text[:1].isspace())
+        is_letter, first = cache(is_word_character), slice(1)
+        blank, suffix, spaced = where(str.isspace), where(is_letter, first), where(str.isspace, first)
         if self.spaces == "dropped":  # WordPiece decodes a space before punctuation too, which the text need not have
-            spaced &= where(lambda text: is_word_character(text[1:2]))
+            spaced &= where(is_letter, slice(1, 2))
             suffix = np.array([self.piece(token).startswith("##") for token in range(self.vocab_size)])
-        open_ended = where(lambda text: is_word_character(text[-1:])) | (blank & (self.spaces == "pieces"))
+        open_ended = where(is_letter, slice(-1, None)) | (blank & (self.spaces == "pieces"))
         return Spacing(spaced, suffix, open_ended, blank, where(lambda text: "\ufffd" in text))
 
 

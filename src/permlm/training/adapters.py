@@ -1,4 +1,8 @@
-"""Training low-rank adapters in place of the weights."""
+"""The model that a run starts from, the adapters that it may train in place of the weights, and the model it leaves."""
+
+from pathlib import Path
+
+import torch
 
 from permlm.engine.model import Model
 from permlm.engine.weights import rebuilt
@@ -22,6 +26,11 @@ def open_start(start: str | Model, options: PretrainOptions | FinetuneOptions, r
         return found
     model = load_model(start, options.revision)
     return Unmerged(model, base_pretraining=model.pretraining)
+
+
+def model_of_run(out: Path, options: PretrainOptions | FinetuneOptions, device: torch.device) -> Model:
+    """After a sharded run it may not fit on one device, so its weights are read only if it is used."""
+    return load_model(str(out.resolve())).place(device, options.precision, reads=not options.shard)
 
 
 def adapt(model: Model, start: Unmerged | None, rank: int) -> None:

@@ -1,28 +1,23 @@
-"""Checkpoints: `checkpoints/step-N/`, with every tensor in state.safetensors and the counters in state.json.
-
-The memory's states can be decoded to the last tokens that each row read. People share a run's folder, so the states are
-stored encrypted, with a key that only the corpus gives.
-"""
+"""Checkpoints: `checkpoints/step-N/`, with the tensors in safetensors files and the counters in state.json."""
 
 import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from permlm.errors import FormatError, NewerFormatError, StorageError
-from permlm.formats.tensors import read_tensors, write_tensors
 from permlm.messages import arg, note
 from permlm.storage import PARTIAL, digest, discard, fields_of, read_versioned, remove, staged, write_json
+from permlm.training.state_files import save_state, state_files
+from permlm.training.world import World
 
-FORMAT_VERSION = 2  # version 1 has the memory unencrypted
+# Version 1 has the memory unencrypted. Up to version 2 there is one file of tensors, and so one checksum.
+FORMAT_VERSION = 3
 N_KEPT = 2  # the older one serves if the newer one turns out damaged
-MEMORY = "memory/states"
-_ENCRYPTED = "memory/encrypted/"  # followed by a hash of the key
 
 
 @dataclass
@@ -46,29 +41,40 @@ def saved_steps(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor], key: bytes) -> None:
-    folder, tensors = run / "checkpoints" / f"step-{counters.step:08d}", dict(tensors)
-    if MEMORY in tensors:
-        tensors[_encrypted_name(key)] = _xor(tensors.pop(MEMORY).float().view(torch.int32), key, counters.step)
-    for leftover in folder.parent.glob(f".*{PARTIAL}"):
-        remove(leftover)
-    with staged(folder) as draft:
-        write_tensors(draft / "state.safetensors", tensors)
-        state = {"counters": asdict(counters), "tensors_sha256": digest(draft / "state.safetensors")}
-        write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **state, "sha256": _checksum(state)})
-    for old in saved_steps(run)[N_KEPT:]:
-        discard(old)
+def write_checkpoint(run: Path, counters: Counters, tensors: dict[str, Tensor], world: World) -> Path:
+    """All processes call this together, each with the tensors that it has."""
+    folder = run / "checkpoints" / f"step-{counters.step:08d}"
+
+    def begin() -> Path:
+        for leftover in folder.parent.glob(f".*{PARTIAL}"):
+            remove(leftover)
+        return staging.enter_context(staged(folder))
+
+    def end() -> None:
+        with staging:
+            state = {"counters": asdict(counters), "tensors_sha256": _digests(draft)}
+            write_json(draft / "state.json", {"format_version": FORMAT_VERSION, **state, "sha256": _checksum(state)})
+        for old in saved_steps(run)[N_KEPT:]:
+            discard(old)
+
+    with ExitStack() as staging:
+        save_state(draft := world.first(begin), tensors, world)
+        world.first(end)
+    return folder
 
 
-def encrypt_memory(newest: Path, key: bytes) -> None:
-    """Rewrite a version 1 checkpoint with its memory encrypted, and remove the others. A kill leaves one whole."""
-    counters, tensors = read_checkpoint(newest, key)
-    if MEMORY in tensors:
+def rewrite_checkpoint(newest: Path, counters: Counters, tensors: dict[str, Tensor], world: World) -> Path:
+    """Replace the newest checkpoint, and remove the others. A kill leaves one whole."""
+
+    def set_aside() -> Path:
         for other in {*newest.parent.glob("step-*"), *newest.parent.glob("damaged-*")} - {newest}:
             discard(other)
-        aside = newest.rename(newest.with_name(newest.name.replace("step-", "step-0")))  # a leading zero keeps its step
-        write_checkpoint(newest.parent.parent, counters, tensors, key)
-        discard(aside)
+        return newest.rename(newest.with_name(newest.name.replace("step-", "step-0")))  # a leading zero keeps its step
+
+    aside = world.first(set_aside)
+    folder = write_checkpoint(newest.parent.parent, counters, tensors, world)
+    world.first(lambda: discard(aside))
+    return folder
 
 
 def newest_sound_checkpoint(run: Path) -> Path | None:
@@ -76,11 +82,10 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
     damaged = []
     for folder in saved_steps(run):
         try:
-            state = _read_state(folder)
-            path = folder / "state.safetensors"
-            FormatError.require(
-                path.is_file() and digest(path) == state["tensors_sha256"], f"{path} fails its checksum"
-            )
+            stored, found = _read_state(folder)["tensors_sha256"], _digests(folder)
+            stored = {"state.safetensors": stored} if isinstance(stored, str) else stored
+            for name in sorted(stored | found):
+                FormatError.require(stored.get(name) == found.get(name), f"{folder / name} fails its checksum")
         except NewerFormatError:
             raise
         except (FormatError, StorageError) as error:
@@ -96,27 +101,13 @@ def newest_sound_checkpoint(run: Path) -> Path | None:
     return None
 
 
-def read_checkpoint(folder: Path, key: bytes) -> tuple[Counters, dict[str, Tensor]]:
-    """The memory is left out if it was written with another key."""
+def read_counters(folder: Path) -> Counters:
     with fields_of(folder / "state.json"):
-        counters = Counters(**_read_state(folder)["counters"])
-    tensors = read_tensors(folder / "state.safetensors")
-    if _encrypted_name(key) in tensors:
-        tensors[MEMORY] = _xor(tensors.pop(_encrypted_name(key)), key, counters.step).view(torch.float32)
-    return counters, tensors
+        return Counters(**_read_state(folder)["counters"])
 
 
-def _encrypted_name(key: bytes) -> str:
-    return _ENCRYPTED + hashlib.sha256(key).hexdigest()[:8]
-
-
-def _xor(bits_LBMD: Tensor, key: bytes, step: int) -> Tensor:
-    """Encrypt or decrypt, by XOR with SHAKE-128's output. Each step, layer and row has its own key stream."""
-    result_LBMD = bits_LBMD.contiguous().clone()
-    for index, bits_MD in enumerate(result_LBMD.flatten(0, 1).numpy()):
-        stream = hashlib.shake_128(key + f"{step}/{index}".encode()).digest(bits_MD.nbytes)
-        bits_MD ^= np.frombuffer(stream, "<i4").reshape(bits_MD.shape)
-    return result_LBMD
+def _digests(folder: Path) -> dict[str, str]:
+    return {path.name: digest(path) for path in state_files(folder)}
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

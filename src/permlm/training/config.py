@@ -18,11 +18,22 @@ Kind = TypeVar("Kind", bound=TrainingOptions)
 def read_options(kind: type[Kind], given: dict[str, Any]) -> Kind:
     """The settings of the TOML file, if there is one, under those that were given directly."""
     options = _with_config(kind, kind.of(given))
-    if options.precision == "int8":
-        int8 = arg("precision", "int8")
-        SettingsError.require("lora" in options.given(), f"{int8} cannot train without {arg('lora')}")
-        SettingsError.require(not options.compile, f"{int8} cannot train with {arg('compile')}")
+    int8, shard = arg("precision", "int8"), arg("shard", True)
+    SettingsError.require(
+        options.precision != "int8" or "lora" in options.given(), f"{int8} cannot train without {arg('lora')}"
+    )
+    SettingsError.require(options.shard or not options.shard_size, f"{arg('shard_size')} needs {shard}")
+    SettingsError.require(not (options.shard and options.compile), f"{shard} does not go with {arg('compile')}")
+    if clash := clash_with(options.precision, options):
+        raise SettingsError(f"{arg('precision', options.precision)} cannot train with {clash}")
     return options
+
+
+def clash_with(precision: str | None, options: TrainingOptions) -> str | None:
+    """A flag that was given, and that cannot train in this precision."""
+    if precision in ("int8", "fp16") and options.shard:
+        return arg("shard", True)
+    return arg("compile") if precision == "int8" and options.compile else None
 
 
 def _with_config(kind: type[Kind], options: Kind) -> Kind:
@@ -64,6 +75,8 @@ class TrainingConfig:
     recompute: bool = False
     compile: bool = False
     tensorboard: bool = False
+    shard: bool = False
+    shard_size: int | None = None
 
     @classmethod
     def of(cls, options: TrainingOptions, defaults: dict[str, Any]) -> Self:
@@ -75,6 +88,14 @@ class TrainingConfig:
 
     def in_steps(self, steps_per_epoch: float) -> Self:
         return replace(self, epochs=None, steps=math.ceil(self.epochs * steps_per_epoch)) if self.epochs else self
+
+    def n_shards(self, n_processes: int) -> int:
+        """How many processes hold one copy of the weights between them."""
+        count = self.shard_size or (n_processes if self.shard else 1)
+        SettingsError.require(
+            n_processes % count == 0, f"{arg('shard_size', count)} must divide the number of processes, {n_processes}"
+        )
+        return count
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep."""

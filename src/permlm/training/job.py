@@ -1,6 +1,7 @@
 """What pretraining and each task give to the one training loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -28,20 +29,25 @@ class TrainingBatch:
 
 
 class Job(nn.Module, ABC):
-    """A module, so that DistributedDataParallel can wrap the whole way from a batch to its loss."""
+    """A module, so that DDP or FSDP can wrap the whole way from a batch to its loss."""
 
     mem_len = 0
     memory_key = b""  # encrypts the memory in checkpoints. It must not follow from anything in the run's folder
     has_fixed_shapes = False  # all its batches have the same shapes, so a step can be recorded as a CUDA graph
     evaluates_at_start = False  # an untrained task head is not worth it
     best_by: str | None = None  # keep the model with the best such held-out result; None keeps the latest
+    teachers: Sequence[Model] = ()  # frozen models that `forward` runs too
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model, self.parts = model, model.modules()
 
+    def kinds_of_rows(self, step: int, n_rows: int) -> list[Sequence[int]]:
+        """A step's rows in groups, each rising. Batches of one group take the same passes through the networks."""
+        return [range(n_rows)]
+
     @abstractmethod
-    def make_batch(self, step: int, rows: range) -> TrainingBatch:
+    def make_batch(self, step: int, rows: Sequence[int]) -> TrainingBatch:
         """A function of the seed, the step and the rows alone, so that any process can make any part of any update."""
 
     @abstractmethod

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 
@@ -18,15 +19,18 @@ from permlm.messages import arg, note, say
 from permlm.progress import Meter
 from permlm.training.checkpoints import (
     Counters,
-    encrypt_memory,
     newest_sound_checkpoint,
-    read_checkpoint,
+    read_counters,
+    rewrite_checkpoint,
     write_checkpoint,
 )
 from permlm.training.config import TrainingConfig
+from permlm.training.footprint import require_room, state_bytes
 from permlm.training.job import Job
 from permlm.training.metrics_log import MetricsLog
+from permlm.training.row_memory import UNENCRYPTED
 from permlm.training.run import Run
+from permlm.training.state_files import SavedState
 from permlm.training.updater import Updater
 
 _SAVE_SECONDS = 60
@@ -43,10 +47,12 @@ class Stopped(KeyboardInterrupt):
 
 def train(job: Job, config: TrainingConfig, run: Run) -> Counters:
     """Train, or go on training, and leave the model in the run's folder."""
-    folder, run.worth_keeping = run.folder, True
+    require_room(state_bytes(job.model, job.teachers, config), config, run.world, job.model.network.device)
+    if config.shard and run.world.size == 1:
+        note(f"With one process, {arg('shard', True)} changes nothing. torchrun starts several")
     helps = (
         f"These help: a smaller {arg('micro_batch')}, {arg('recompute', True)}, {arg('precision', 'bf16')}, "
-        f"a shorter {arg('seq_len')} or {arg('mem_len')}"
+        f"a shorter {arg('seq_len')} or {arg('mem_len')}, or {arg('shard', True)} under torchrun"
     )
     with ExitStack() as stack:
         stack.enter_context(explaining_out_of_memory(helps))
@@ -55,9 +61,10 @@ def train(job: Job, config: TrainingConfig, run: Run) -> Counters:
         )
         loop = _Loop(job, config, run)
         stack.callback(loop.close)
+        run.worth_keeping = True
         if loop.progress >= 1:
             hint = f"More {arg('steps')}, {arg('epochs')} or {arg('minutes')} extend it"
-            note(f"{folder} is finished, at step {loop.counters.step:,}. {hint}")
+            note(f"{run.folder} is finished, at step {loop.counters.step:,}. {hint}")
         else:
             loop.run()
         return loop.counters
@@ -74,16 +81,16 @@ class _Loop:
         self.job, self.config, self.folder, self.world = job, config, folder, world
         self.updater, self.counters = Updater(job, config, world), Counters()
         if checkpoint := world.first(lambda: newest_sound_checkpoint(folder)):
-            self.counters, tensors = read_checkpoint(checkpoint, job.memory_key)
-            self.updater.restore(tensors)
+            self.counters = counters = read_counters(checkpoint)
+            self.updater.restore(saved := SavedState(checkpoint), counters.step)
+            if UNENCRYPTED in saved.whole:
+                checkpoint = rewrite_checkpoint(checkpoint, counters, self.updater.state(counters.step), world)
         self.metrics_log = MetricsLog(folder, self.counters.step, config.tensorboard) if world.rank == 0 else None
         self.next_save = self.next_drawing = self.counters.seconds + _SAVE_SECONDS
         if world.first(lambda: run.is_outdated):
-            if checkpoint and job.mem_len:
-                world.first(lambda: encrypt_memory(checkpoint, job.memory_key))
             world.first(run.upgrade)
-        if checkpoint:
-            world.first(self._publish)  # in case the run was killed between its checkpoint and its model
+        if checkpoint:  # the run may have been killed between its checkpoint and its model
+            world.first(lambda: self._publish(checkpoint))
 
     @property
     def progress(self) -> float:
@@ -94,7 +101,7 @@ class _Loop:
         if counters.step:
             say(f"Resuming {self.folder} from step {counters.step:,}")
         elif self.job.evaluates_at_start:
-            counters.before = self.job.evaluate(self.world)
+            counters.before = self.updater.evaluate()
             say(f"Before training, held out: {describe_results(counters.before)}")
         self.job.train()
         with _catching_signals() as caught, Meter("Training") as meter:
@@ -140,7 +147,7 @@ class _Loop:
     def _evaluate(self) -> dict[str, float]:
         counters, key = self.counters, self.job.best_by or "loss"
         self.job.eval()  # compiled layers have only their mode to switch dropout off
-        counters.latest = results = self.job.evaluate(self.world)
+        counters.latest = results = self.updater.evaluate()
         self.job.train()
         if not all(map(math.isfinite, results.values())):
             cause = f"the held-out results are not finite at step {counters.step:,}"
@@ -160,25 +167,20 @@ class _Loop:
             self.metrics_log.write(row | {f"valid_{name}": value for name, value in results.items()})
 
     def _save(self) -> None:
-        tensors = self.updater.state()
+        counters, started = self.counters, time.perf_counter()
+        checkpoint = write_checkpoint(self.folder, counters, self.updater.state(counters.step), self.world)
+        seconds = self.world.first(lambda: time.perf_counter() - started)
+        self.next_save = counters.seconds + max(_SAVE_SECONDS, 2 * seconds / _SAVE_SHARE)
+        self.world.first(lambda: self._publish(checkpoint))
 
-        def write() -> float:
-            started = time.perf_counter()
-            write_checkpoint(self.folder, self.counters, tensors, self.job.memory_key)
-            seconds = time.perf_counter() - started
-            self._publish()
-            return seconds
-
-        self.next_save = self.counters.seconds + max(_SAVE_SECONDS, 2 * self.world.first(write) / _SAVE_SHARE)
-
-    def _publish(self) -> None:
+    def _publish(self, checkpoint: Path) -> None:
         """Write the model into the run's folder. A run that keeps its best model writes only a new best."""
         counters, model = self.counters, self.job.model
         if not self.job.best_by or counters.best_step in (0, counters.step):
             self.job.adopt(counters.latest)
             held_out = {f"valid_{name}": round(value, 4) for name, value in counters.latest.items()}
             model.card["results"] = {"step": counters.step, "n_tokens": counters.n_tokens} | held_out
-            write_model(model, self.folder)
+            write_model(model, self.folder, self.updater.whole_weights(checkpoint))
         if self.metrics_log and (self.progress >= 1 or counters.seconds >= self.next_drawing):
             self.metrics_log.draw(counters.before)
             self.next_drawing = counters.seconds + _SAVE_SECONDS

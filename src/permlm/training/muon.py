@@ -9,17 +9,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 MOMENTUM = 0.9
 
 
 def orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of a stack of wide matrices towards 1, by five Newton-Schulz steps."""
+    """Push the singular values of a stack of matrices towards 1, by five Newton-Schulz steps."""
+    if isinstance(x, DTensor):
+        return torch.cat([_shared_out(some) for some in x.split(x.device_mesh.size(-1))])
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT
     x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
+
+
+def _shared_out(x: DTensor) -> DTensor:
+    """Each process has some rows of every matrix. It gets one whole matrix to work on, and then its rows back."""
+    everywhere = [Replicate()] * x.device_mesh.ndim
+    own = x.redistribute(placements=everywhere).redistribute(placements=[*everywhere[1:], Shard(0)])
+    own.to_local().copy_(orthogonalise(own.to_local()))
+    return own.redistribute(placements=everywhere).redistribute(placements=x.placements)
 
 
 class Muon(torch.optim.Optimizer):
@@ -35,8 +48,7 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for (n_out, n_in), weights in by_shape.items():
-                updates = torch.stack(self._nesterov(weights, group["momentum"])).to(self.dtype)
-                updates = orthogonalise(updates.mT).mT if n_out > n_in else orthogonalise(updates)
+                updates = orthogonalise(torch.stack(self._nesterov(weights, group["momentum"])).to(self.dtype))
                 rate = group["lr"] * max(1, n_out / n_in) ** 0.5
                 torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
                 torch._foreach_add_(weights, updates.to(weights[0].dtype).contiguous().unbind(), alpha=-rate)

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from permlm.engine.model import Model
 from permlm.training.config import TrainingConfig
 from permlm.training.muon import Muon
+from permlm.training.state_files import SavedState
 
 ADAMW_SHARE = 0.3  # of Muon's rate, for the weights that Muon leaves to AdamW
 MAX_GRADIENT_NORM = 1.0
+_SCALER = "optimizer/scaler"
 
 
 class Optimizer:
@@ -46,7 +49,8 @@ class Optimizer:
         """Bound the gradient, and give the norm that it had."""
         for part in self.parts:
             self.scaler.unscale_(part)
-        return torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), MAX_GRADIENT_NORM)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     def step(self, rate_factor: float, finite: bool) -> bool:
         """Update the weights if the gradient is `finite`. False means that the run cannot go on."""
@@ -62,25 +66,28 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         tensors = {
-            f"{name}/{key}": value
+            f"optimizer/{name}/{key}": value
             for name, parameter in self.parameters.items()
             for part in self.parts
             for key, value in part.state.get(parameter, {}).items()
         }
         if scaler := self.scaler.state_dict():
-            tensors["scaler"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+            tensors[_SCALER] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
         return tensors
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
+    def restore(self, saved: SavedState) -> None:
         owners = {weight: part for part in self.parts for group in part.param_groups for weight in group["params"]}
-        for path, value in tensors.items():
-            if path != "scaler":
-                name, key = path.split("/")
-                parameter = self.parameters[name]
-                owners[parameter].state[parameter][key] = value.to(parameter.device, copy=True)
-            elif self.scaler.is_enabled():
-                scale, streak = value.tolist()
+        tensors = {}
+        for path, value in saved.whole.items():
+            if path == _SCALER and self.scaler.is_enabled():
+                scale, streak = map(float, value)
                 self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, "_growth_tracker": int(streak)})
+            elif path.startswith("optimizer/") and path != _SCALER:
+                _, name, key = path.split("/")
+                parameter = self.parameters[name]
+                empty = torch.empty_like(parameter) if value.ndim else torch.empty((), device=parameter.device)
+                tensors[path] = owners[parameter].state[parameter][key] = empty
+        saved.load_into(tensors)
 
 
 def _depth(name: str, n_layers: int) -> int:

@@ -1,6 +1,8 @@
 """A run's folder: who may write to it, and which settings it is bound to."""
 
+import gc
 import json
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,6 +23,7 @@ from permlm.storage import PARTIAL, fields_of, read_versioned, remove, require_u
 from permlm.text.tokenizer import SETTINGS_FILE, Tokenizer
 from permlm.text.vocabulary import read_tokenizer
 from permlm.training.checkpoints import saved_steps
+from permlm.training.config import clash_with
 from permlm.training.world import World
 
 # Version 1's network lacks the later fields. Up to version 2, the folder held the corpus's tokens, and adapters that
@@ -86,8 +89,8 @@ class Run:
         header = self._header()
         earlier = header.get("precision", "fp32")
         precision = options.precision or (earlier if self.started else training_precision(device))
-        if precision == "int8" and options.compile:
-            cause = f"{self.folder} stopped in int8, and int8 cannot train with {arg('compile')}"
+        if clash := clash_with(precision, options):
+            cause = f"{self.folder} stopped in {precision}, and {precision} cannot train with {clash}"
             raise SettingsError(f"{cause}; give another {arg('precision')}")
         if precision != earlier:
             write_json(self.folder / RUN_FILE, header | {"precision": precision})
@@ -158,6 +161,14 @@ def _pieces(tokenizer: Tokenizer) -> list[str]:
     return [tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
 
 
+def _let_go(error: BaseException | None) -> None:
+    """Windows cannot delete a file that is mapped, and an error's frames still hold the token stores."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
+
+
 @contextmanager
 def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
     """Hold the folder for this run. A new run that is refused before it trains leaves nothing behind."""
@@ -166,8 +177,9 @@ def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
         is_new = world.first(lambda: run._claim(lock))
         try:
             yield run
-        except PermlmError:
+        except PermlmError as error:
             if world.rank == 0 and not run.worth_keeping:
+                _let_go(error)
                 lock.release()
                 for path in run.made:
                     remove(path)

@@ -27,7 +27,10 @@ class World:
 
     def share(self, count: int) -> range:
         """This process's part of `count` items."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return self.shares(count)[self.rank]
+
+    def shares(self, count: int) -> list[range]:
+        return [range(count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size)]
 
     def sum(self, *numbers: float) -> list[float]:
         if self.size == 1:
@@ -41,13 +44,6 @@ class World:
         parts = [part] * self.size
         if self.size > 1:
             dist.all_gather_object(parts, part, group=self.host_group)
-        return parts
-
-    def collect(self, part: T) -> list[T]:
-        """As `gather`, for large parts: only the first process gets them, and the others an empty list."""
-        parts = [part] * self.size if self.rank == 0 else []
-        if self.size > 1:
-            dist.gather_object(part, parts or None, dst=0, group=self.host_group)
         return parts
 
     def first(self, work: Callable[[], T]) -> T:

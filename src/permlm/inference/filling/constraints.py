@@ -20,6 +20,7 @@ Placement = dict[Slot, int]  # where given tokens stand
 
 MAX_PLACEMENTS = 256
 _LONGEST_COPY = 3  # tokens in a row that a sentence may share with the text around it; twice that in characters
+_RUNS_ON = 3.0  # nats, for filling more than the word
 _BREAKS_SENTENCE = r"[.!?。！？…\n\r\"“”()\[\]{}（）「」《》]"
 
 
@@ -85,6 +86,12 @@ class Constraints:
         texts = list(map(self.gaps.spelled, gaps, parts))
         is_faulty = any("\ufffd" in text or any(term in f" {text} ".lower() for term in self.ban) for text in texts)
         return [] if is_faulty else texts
+
+    def log_prior(self, gaps: Sequence[int], texts: Sequence[str]) -> float:
+        """Whoever can read a part of a word most often lacks only its rest, although <mask:?> may be several words."""
+        own = (self.gaps.template.gaps[gap].kinds for gap in gaps)
+        words = (text for kinds, text in zip(own, texts, strict=True) if kinds == {"word", "unknown"})
+        return -_RUNS_ON * sum(bool(regex.search(r"[\s,.;:!?]", text.strip())) for text in words)
 
     def _banned(self, tokens: Sequence[int], step: int) -> np.ndarray:
         """The tokens that hold a banned text, or complete one with the tokens on either side."""

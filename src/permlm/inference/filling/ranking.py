@@ -73,6 +73,7 @@ class Contest:
         self.group, self.rank, self._surfaces = group, rank, constraints.tokenizer.surfaces
         self._spelled = {x.parts: constraints.spelled(group.gaps, x.parts) for x in proposals}
         self.proposals = [x for x in proposals if self._spelled[x.parts]]
+        self._log_prior = constraints.log_prior
         limits = f" and {arg('require')} and {arg('ban')}" if constraints.require or constraints.ban else ""
         DataError.require(
             self.proposals, f"no token of this model's vocabulary fits the gap and the spaces around it{limits}"
@@ -99,6 +100,8 @@ class Contest:
             places = dict(zip(sorted(order), self._places(proposal.parts), strict=True))
             steps = [Step(self._surfaces[ids[at]], at, *places[at], float(np.exp(own))) for at, own in proposal.steps]
             score = log_prob / len(order) if self.rank == "mean" else log_prob + shifts.get(_lengths(proposal), 0.0)
+            if self.rank == "posterior":
+                score += self._log_prior(self.group.gaps, self._spelled[proposal.parts])
             filling = Filling("", self._spelled[proposal.parts], log_prob, ids, targets, 1.0, order, steps)
             found.append(Ranked(filling, score))
         return found

@@ -1,6 +1,7 @@
 """Linear layers: the fastest form of each product, and the steps that can be fused with one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
 from permlm.kernels.precision import answering_in, forget_copies, in_use, rounded_once
-from permlm.kernels.quantisation import linear_in_int8
+from permlm.kernels.quantisation import int8_matrix, linear_in_int8
 from permlm.model.adapters import AdaptedLinear
 from permlm.model.attention import AttentionLayout
 from permlm.model.cache import KeyValues
@@ -19,7 +20,7 @@ from permlm.model.network import Layer
 
 FEW_ROWS = 256
 _MATRIX_UNIT_ROWS = 16
-_HALVES = {torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
+HALVES = {torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
 Result = tuple[Tensor, Tensor | None]
 
 
@@ -33,12 +34,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if native.can_take(x, weight, bias) and not _has_faster_halves(x):
         return native.linear(x, weight, bias)
     if dtype == torch.int8:
-        return linear_in_int8(x, weight, bias)
-    if dtype not in _HALVES:
+        return linear_in_int8(x, rounded_once(weight, int8_matrix), bias)
+    if dtype not in HALVES:
         return _few_rows(x, weight, bias)
-    bias = None if bias is None else rounded_once(bias, _HALVES[dtype])
-    result = F.linear(x.to(dtype), rounded_once(weight, _HALVES[dtype]), bias)
+    bias = None if bias is None else rounded_once(bias, HALVES[dtype])
+    result = F.linear(x.to(dtype), rounded_once(weight, HALVES[dtype]), bias)
     return result if torch.is_autocast_enabled(x.device.type) else result.float()
+
+
+def roundings(dtype: torch.dtype, device: torch.device) -> list[Callable[[Tensor], Any]]:
+    """The forms in which `linear` will ask for a matrix."""
+    if dtype not in native.ROUNDINGS or device.type != "cpu" or not native.is_built():
+        return [int8_matrix if dtype == torch.int8 else HALVES[dtype]]
+    return [native.ROUNDINGS[dtype]] + [Tensor.bfloat16] * (dtype == torch.bfloat16 and native.has_matrix_unit())
 
 
 def _trains_in_int8() -> bool:

@@ -1,22 +1,41 @@
-"""The product with the vocabulary, and a loss that never holds all of the logits."""
+"""The token embedding, the product with it, and a loss that never holds all of the logits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from permlm.kernels.cpu.linear import linear
+from permlm.kernels.cpu.linear import HALVES, linear
 from permlm.kernels.overrides import is_untouched
-from permlm.kernels.precision import forget_copies
+from permlm.kernels.precision import forget_copies, in_use, rounded_once
 from permlm.model.network import VocabularyHead
 
 CHUNK_LOGITS = 2**21
+_HUGE = 64  # times the mean size of a state's features
+# The form in which each precision looks up embeddings.
+TABLES: dict[Any, Any] = HALVES | {torch.int8: Tensor.bfloat16}
+
+
+def embed(self: nn.Embedding, input: Tensor) -> Tensor:
+    if in_use() is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        forget_copies(self.weight)
+    if in_use() not in TABLES or torch.is_grad_enabled():
+        return nn.Embedding.forward(self, input)
+    return rounded_once(self.weight, TABLES[in_use()])[input].float()
 
 
 def forward(self: VocabularyHead, states: Tensor, embedding_VD: Tensor) -> Tensor:
     if self.output is not None:
         return VocabularyHead.forward(self, states, embedding_VD)
-    return linear(self.features(states), embedding_VD, self.bias)
+    x = self.features(states)
+    if in_use() != torch.int8 or torch.is_grad_enabled():
+        return linear(x, embedding_VD, self.bias)
+    # GPT-2 has a few features so huge that they would magnify int8's rounding. They meet the finer table instead.
+    huge = x * (x.abs() > _HUGE * x.abs().mean(-1, keepdim=True))
+    logits, columns = linear(x - huge, embedding_VD, self.bias), huge.nonzero()[:, -1].unique()
+    if len(columns):
+        logits += huge[..., columns] @ rounded_once(embedding_VD, TABLES[torch.int8])[:, columns].float().T
+    return logits
 
 
 def loss(

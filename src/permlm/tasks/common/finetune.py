@@ -18,7 +18,7 @@ from permlm.engine.model import Model
 from permlm.engine.weights import rebuilt
 from permlm.errors import DataError, SettingsError
 from permlm.formats.families import FAMILIES
-from permlm.formats.loading import load_model, load_tokenizer
+from permlm.formats.loading import load_tokenizer
 from permlm.messages import arg, either, note, say, warn
 from permlm.model.heads import HeadConfig, make_head
 from permlm.pretraining.recipes import new_network
@@ -29,7 +29,7 @@ from permlm.tasks.common.registry import TASKS, distinct_texts, read_examples, s
 from permlm.tasks.common.task import Example, Task
 from permlm.text.unknown import report_unknown
 from permlm.text.vocabulary import learn_tokenizer
-from permlm.training.adapters import adapt, open_start
+from permlm.training.adapters import adapt, model_of_run, open_start
 from permlm.training.checkpoints import Counters
 from permlm.training.config import TrainingConfig
 from permlm.training.in_memory import NOTHING, InMemory, describe
@@ -55,7 +55,7 @@ def finetune(
         task_name = next((key for key, built_in in TASKS.items() if task is built_in), describe(task))
         run.bind({"task": task_name} | job.model.card["settings"] | fingerprints)
         _conclude(train(job, training, run), out)
-    return replace(load_model(str(out.resolve())), task=task).place(device, options.precision)
+    return replace(model_of_run(out, options, device), task=task)
 
 
 def _check(name: str | None, task: Task, options: FinetuneOptions) -> None:
@@ -96,7 +96,7 @@ def _set_up(
     model = _with_head(model, head, options, keeps_head)
     if options.lora:
         adapt(model, start, options.lora)
-    model.place(device, precision)
+    model.place(device, precision, reads=False)
     assert model.head is not None
 
     n_read = len(examples)

@@ -38,8 +38,8 @@ class FinetuningJob(Job):
         epoch, turn = divmod(step, self.steps_per_epoch)
         return self._batches(epoch)[turn]
 
-    def make_batch(self, step: int, rows: range) -> TrainingBatch:
-        return self.task.make_batch([self.items[index] for index in self._batch(step)[rows.start : rows.stop]])
+    def make_batch(self, step: int, rows: Sequence[int]) -> TrainingBatch:
+        return self.task.make_batch([self.items[index] for index in self._batch(step)[list(rows)]])
 
     def row_tokens(self, step: int) -> int:
         return int(self._lengths[self._batch(step)].max())

@@ -12,7 +12,7 @@
 #define BLOCK (3 << 20)   // the most numbers that one strip multiplies, so that they stay cached for the next strip
 #define TASKS_A_THREAD 8  // so that a slow core can do fewer
 
-INLINE Matrix weight_rows(const Weights *w, long first) { return (Matrix){w->exact + first * w->depth, w->depth, 1}; }
+INLINE Matrix weight_rows(const Weights *w, long first) { return (Matrix){(const float *)w->data + first * w->depth, w->depth, 1}; }
 
 INLINE float weighted_sum(const float *x, const float *weights, long depth) {
     Floats sums[4] = {0};

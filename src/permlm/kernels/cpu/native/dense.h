@@ -8,9 +8,8 @@
 enum { FLOAT32, BFLOAT16, INT8 };
 
 typedef struct {
-    const void *data;    // [n_out][depth], or as in halves.c or quantised.c. NULL where a layer has no such matrix
-    const float *exact;  // the same in float32
-    const float *bias;   // may be NULL
+    const void *data;   // [n_out][depth], or as in halves.c or quantised.c. NULL where a layer has no such matrix
+    const float *bias;  // may be NULL
     long n_out, depth, format;
 } Weights;
 

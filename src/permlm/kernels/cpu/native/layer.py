@@ -20,7 +20,7 @@ from permlm.model.ranks import HIDDEN
 
 _PARTS = {Layer, Attention, QueryBiases, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity, nn.Dropout}
 _PARTS |= {nn.ReLU, nn.GELU, nn.SiLU}
-_NO_WEIGHTS = Struct([None] * 3, [0] * 3)
+_NO_WEIGHTS = Struct([None] * 2, [0] * 3)
 _OF_CACHE = WeakIdKeyDictionary()  # a layer's `_Described` for each key/value cache, reused at each decoding step
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu.native.library import Struct, call, exactly, with_unit_step
 from permlm.kernels.precision import in_use, rounded_once
-from permlm.kernels.quantisation import BLOCK, WEIGHT_LEVELS, quantised
+from permlm.kernels.quantisation import BLOCK, LEVELS, ROWS_AT_ONCE, quantised
 
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]  # as in activation.h
 _FORMATS = [torch.float32, torch.bfloat16, torch.int8]  # as in dense.h
@@ -20,10 +20,8 @@ _TILE = 2 * _LANES  # outputs
 def weights_of(weight: Tensor, bias: Tensor | None) -> Struct:
     """The struct `Weights` of dense.h, in the precision that is in use."""
     dtype = in_use() or torch.float32
-    data = exact = weight.contiguous()
-    if dtype != torch.float32:
-        data = rounded_once(weight, _integer_blocks if dtype == torch.int8 else _half_pairs).contiguous()
-    return Struct([data, exact, exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
+    data = weight if dtype == torch.float32 else rounded_once(weight, ROUNDINGS[dtype])
+    return Struct([data.contiguous(), exactly(bias, len(weight))], [*weight.shape, _FORMATS.index(dtype)])
 
 
 def _half_pairs(weight: Tensor) -> Tensor:
@@ -35,14 +33,17 @@ def _half_pairs(weight: Tensor) -> Tensor:
 def _integer_blocks(weight: Tensor) -> Tensor:
     """The weights in int8, as the `WeightBlock`s of quantised.c."""
     parts = []
-    for rows in weight.split(1024):  # few enough to stay in the processor's cache
-        levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _TILE)), WEIGHT_LEVELS)
-        shifted = (levels + WEIGHT_LEVELS + 1).to(torch.uint8).view(-1, _LANES, levels.shape[1], BLOCK)
+    for rows in weight.split(ROWS_AT_ONCE):
+        levels, scales = quantised(F.pad(rows, (0, 0, 0, -len(rows) % _TILE)))
+        shifted = (levels + LEVELS + 1).to(torch.uint8).view(-1, _LANES, levels.shape[1], BLOCK)
         quads = shifted.view(torch.int32).permute(0, 2, 3, 1)
         parts.append(
             torch.cat([quads, scales.view(torch.int32).view(-1, _LANES, levels.shape[1], 1).permute(0, 2, 3, 1)], 2)
         )
     return torch.cat(parts)
+
+
+ROUNDINGS = {torch.bfloat16: _half_pairs, torch.int8: _integer_blocks}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from permlm.kernels.precision import in_use
+from permlm.lazy import LazyTensor, loaded
+
 
 def load() -> ctypes.CDLL | None:
     """The build for the widest vectors that this processor has."""
@@ -57,6 +60,8 @@ def has_matrix_unit() -> bool:
 
 
 def is_plain(x: Tensor | None, dtype: torch.dtype = torch.float32) -> bool:
+    if type(x) is LazyTensor:  # a matrix, of which the kernels read only the rounded copy
+        return x.is_cpu and in_use() in (torch.bfloat16, torch.int8)
     return x is None or (
         type(x) in (Tensor, nn.Parameter)
         and (x.is_cpu and x.dtype == dtype and x.layout == torch.strided and x.numel() > 0)
@@ -86,9 +91,11 @@ def call(name: str, *structs: Struct | bytes) -> None:
 
 def exactly(x: Tensor | None, *shape: int) -> Tensor | None:
     """Kernels are given bare addresses, so a wrong shape has to be caught before."""
-    if x is not None and x.shape != shape:
+    if x is None:
+        return None
+    if x.shape != shape:
         raise RuntimeError(f"a tensor of shape {[*x.shape]} does not fit where {[*shape]} is needed")
-    return None if x is None else x.contiguous()
+    return loaded(x).contiguous()
 
 
 def with_unit_step(x: Tensor) -> Tensor:

@@ -1,12 +1,17 @@
-// Tiles of the linear layer in whole numbers, as `kernels/quantisation.py` defines it.
+// Tiles of the linear layer in whole numbers. The weights are rounded as in `kernels/quantisation.py`.
 //
-// Each block of 64 inputs of each row has its own scale, so no token's result depends on another token.
+// Each block of 64 inputs of each row has its own scale. One scale for a whole tensor would let a later token change how
+// an earlier one is rounded, which leaks targets and ties a result to its batch.
+//
+// Pretrained models have a few huge inputs, which would leave no levels for the rest of their block. As in LLM.int8()
+// (Dettmers et al. 2022), those outliers are multiplied in float32. Here they are found in each token separately.
 
 #include "dense.h"
 
 #define DEPTH_BLOCK 64
-#define OUTLIER_RATIO 64
-#define WEIGHT_ZERO 64  // is added to each weight, because one of the two bytes has no sign
+#define OUTLIER_RATIO 16  // an outlier is this many times the mean size of its row's inputs
+#define INPUT_LEVELS 63   // AVX2 adds two products in 16 bits, which two full bytes would overflow
+#define WEIGHT_ZERO 128   // is added to each weight, because one of the two bytes has no sign
 
 // 16 outputs' weights for one block. The matrix is [n_out / 16][depth / 64] of these.
 typedef struct {
@@ -21,71 +26,85 @@ typedef struct {
     };
     int start;  // the first value of each sum, which cancels the added WEIGHT_ZERO
     float scale;
-    // A row has fewer outliers than blocks, so block n also holds its n-th one. An outlier of 0 ends that list.
-    int column;
-    float outlier;
 } InputBlock;
+
+// A rounded row is its blocks, and then a list of these that ends with a value of 0.
+typedef struct {
+    int column;
+    float value;
+} Outlier;
+
+INLINE long integer_row_bytes(long depth) {
+    return parts(depth, DEPTH_BLOCK) * sizeof(InputBlock) + (depth / OUTLIER_RATIO + 2) * sizeof(Outlier);
+}
 
 INLINE Floats usual(const float *x, float limit) { return zero_where(magnitude(load(x)) > limit, load(x)); }
 
-// Leaves the largest size in `scale`.
-INLINE void find_peak(const float *restrict x, float limit, InputBlock *restrict block) {
+// Leaves the largest usual size in `scale`, and lists the others from `next` on. Gives the list's new end.
+INLINE Outlier *find_peak(const float *restrict x, long column, float limit, InputBlock *restrict block, Outlier *next) {
     Floats largest = all_equal(1e-30f);
-    for (int k = 0; k < DEPTH_BLOCK; k += WIDTH) largest = larger(largest, magnitude(usual(x + k, limit)));
+    uint64_t outliers = 0;
+    for (int k = 0; k < DEPTH_BLOCK; k += WIDTH) {
+        largest = larger(largest, magnitude(usual(x + k, limit)));
+        outliers |= lanes_above(magnitude(load(x + k)), limit) << k;
+    }
     block->scale = largest_of(largest);
-    block->outlier = 0;
+    for (; outliers; outliers &= outliers - 1) *next++ = (Outlier){column + __builtin_ctzll(outliers), x[__builtin_ctzll(outliers)]};
+    return next;
 }
 
 INLINE void round_block(const float *restrict x, float limit, InputBlock *restrict block) {
     Floats totals = {0};
-    float factor = 127 / block->scale;
+    float factor = INPUT_LEVELS / block->scale;
     for (int k = 0; k < DEPTH_BLOCK; k += WIDTH) totals += put_rounded(usual(x + k, limit) * factor, block->values + k);
     block->start = -WEIGHT_ZERO * sum_of(totals);
-    block->scale = block->scale / 127 + limit * 0;  // which keeps NaN
+    block->scale = block->scale / INPUT_LEVELS + limit * 0;  // which keeps NaN
 }
 
 static void round_to_integers(const float *x, long depth, void *row) {
     InputBlock *blocks = row;
-    Floats totals[4] = {0}, largest[4] = {0};
-    long whole = depth / DEPTH_BLOCK * DEPTH_BLOCK, n_found = 0;
+    Outlier *next = (Outlier *)(blocks + parts(depth, DEPTH_BLOCK));
+    Floats totals[4] = {0};
+    long whole = depth / DEPTH_BLOCK * DEPTH_BLOCK;
     float rest[DEPTH_BLOCK] = {0};
     memcpy(rest, x + whole, (depth - whole) * sizeof(float));
-    for (long k = 0; k < depth; k += 4 * WIDTH) {
-        for (int i = 0; i < 4; i++) {
-            Floats sizes = magnitude(load((k < whole ? x + k : rest + k - whole) + i * WIDTH));
-            totals[i] += sizes, largest[i] = larger(largest[i], sizes);
+    for (long k = 0; k < depth; k += 4 * WIDTH)
+        for (int i = 0; i < 4; i++) totals[i] += magnitude(load((k < whole ? x + k : rest + k - whole) + i * WIDTH));
+    // The floor keeps a mean that underflows from making every input an outlier, for which the list has no room.
+    float limit = sum_of((totals[0] + totals[1]) + (totals[2] + totals[3])) / depth * OUTLIER_RATIO + 1e-30f;
+    // In two loops, the blocks' chains of steps overlap.
+    for (long k = 0; k < depth; k += DEPTH_BLOCK) next = find_peak(k < whole ? x + k : rest, k, limit, blocks + k / DEPTH_BLOCK, next);
+    for (long k = 0; k < depth; k += DEPTH_BLOCK) round_block(k < whole ? x + k : rest, limit, blocks + k / DEPTH_BLOCK);
+    next->value = 0;
+}
+
+INLINE void add_outliers(const WeightBlock *panels, long n_blocks, const Outlier *outlier, Tile out, int row) {
+    for (; outlier->value; outlier++) {
+        unsigned column = outlier->column;
+        EACH_SIDE {
+            const WeightBlock *block = panels + side / PARTS * n_blocks + column / DEPTH_BLOCK;
+            Ints levels = (block->quads[column % DEPTH_BLOCK / 4][side % PARTS] >> (int)(column % 4 * 8) & 255) - WEIGHT_ZERO;
+            AT_SIDE(out, row) += __builtin_convertvector(levels, Floats) * (block->scales.part[side % PARTS] * outlier->value);
         }
     }
-    float limit = sum_of((totals[0] + totals[1]) + (totals[2] + totals[3])) / depth * OUTLIER_RATIO;
-    // In two loops, the blocks' chains of steps overlap.
-    for (long k = 0; k < depth; k += DEPTH_BLOCK) find_peak(k < whole ? x + k : rest, limit, blocks + k / DEPTH_BLOCK);
-    for (long k = 0; k < depth; k += DEPTH_BLOCK) round_block(k < whole ? x + k : rest, limit, blocks + k / DEPTH_BLOCK);
-    if (!(largest_of(larger(larger(largest[0], largest[1]), larger(largest[2], largest[3]))) > limit)) return;
-    for (long k = 0; k < depth && n_found < parts(depth, DEPTH_BLOCK); k++)
-        if (fabsf(x[k]) > limit) blocks[n_found].column = k, blocks[n_found++].outlier = x[k];
 }
 
-INLINE void add_outliers(const Weights *w, const InputBlock *x, long n_blocks, long panel, Line *out) {
-    long first = panel * LANES, n_lanes = min(LANES, w->n_out - first);
-    for (long n = 0; n < n_blocks && x[n].outlier; n++) {
-        const float *column = w->exact + first * w->depth + x[n].column;
-        for (long lane = 0; lane < n_lanes; lane++) out->lane[lane] += x[n].outlier * column[lane * w->depth];
-    }
-}
+#define ROW(i) ((const InputBlock *)(x + (i) * row_bytes))
 
 // `n_rows` is a constant at each call, so that the sums stay in registers.
-INLINE void multiply_integers(int n_rows, const Weights *w, const InputBlock *x, long first, Tile out, bool from_memory) {
-    long n_blocks = parts(w->depth, DEPTH_BLOCK);
+INLINE void multiply_integers(int n_rows, const Weights *w, const char *x, long first, Tile out, bool from_memory) {
+    long n_blocks = parts(w->depth, DEPTH_BLOCK), row_bytes = integer_row_bytes(w->depth);
+    const WeightBlock *panels = (const WeightBlock *)w->data + first * n_blocks;
     for (int i = 0; i < n_rows; i++) EACH_SIDE AT_SIDE(out, i) = (Floats){0};
     for (long block = 0; block < n_blocks; block++) {
-        const WeightBlock *weights = (const WeightBlock *)w->data + first * n_blocks + block;
+        const WeightBlock *weights = panels + block;
         Ints sums[ROUNDED_ROWS][2];
-        for (int i = 0; i < n_rows; i++) EACH_SIDE sums[i][side] = x[i * n_blocks + block].start + (Ints){0};
+        for (int i = 0; i < n_rows; i++) EACH_SIDE sums[i][side] = ROW(i)[block].start + (Ints){0};
 #pragma GCC unroll 2
         for (int quad = 0; quad < DEPTH_BLOCK / 4; quad++) {
             EACH_PANEL if (from_memory) __builtin_prefetch((const char *)weights[panel * n_blocks].quads[quad] + AHEAD, 0, 2);
             for (int i = 0; i < n_rows; i++) {
-                Ints inputs = x[i * n_blocks + block].quads[quad] + (Ints){0};
+                Ints inputs = ROW(i)[block].quads[quad] + (Ints){0};
                 EACH_SIDE {
                     sums[i][side] = add_products(sums[i][side], weights[side / PARTS * n_blocks].quads[quad][side % PARTS], inputs);
                     KEEP_IN_REGISTER(sums[i][side]);
@@ -94,10 +113,10 @@ INLINE void multiply_integers(int n_rows, const Weights *w, const InputBlock *x,
         }
         for (int i = 0; i < n_rows; i++) {
             EACH_SIDE {
-                Floats scales = weights[side / PARTS * n_blocks].scales.part[side % PARTS] * x[i * n_blocks + block].scale;
+                Floats scales = weights[side / PARTS * n_blocks].scales.part[side % PARTS] * ROW(i)[block].scale;
                 AT_SIDE(out, i) += __builtin_convertvector(sums[i][side], Floats) * scales;
             }
         }
     }
-    for (int i = 0; i < n_rows; i++) EACH_PANEL add_outliers(w, x + i * n_blocks, n_blocks, first + panel, out[panel] + i);
+    for (int i = 0; i < n_rows; i++) add_outliers(panels, n_blocks, (const Outlier *)(ROW(i) + n_blocks), out, i);
 }

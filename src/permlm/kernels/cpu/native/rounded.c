@@ -7,7 +7,7 @@
 #define TASK_PANELS 4
 
 INLINE long row_bytes(const Weights *w) {
-    return w->format == INT8 ? parts(w->depth, DEPTH_BLOCK) * sizeof(InputBlock) : half_row_bytes(w->depth);
+    return w->format == INT8 ? integer_row_bytes(w->depth) : half_row_bytes(w->depth);
 }
 
 INLINE void multiply_rounded(int n_rows, const Weights *w, const void *x, long panel, Tile out, bool from_memory) {

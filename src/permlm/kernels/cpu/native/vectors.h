@@ -24,13 +24,15 @@ typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef int Ints __attribute__((vector_size(4 * WIDTH), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
-// All that depends on the instruction set. `add_products` adds to each sum four products of bytes: those of `small`
-// run from 0 to 127, and those of `any` have a sign. `add_pair_products` adds two products of bfloat16, and may run
+// All that depends on the instruction set. `add_products` adds to each sum four products of bytes: those of `whole`
+// have no sign, and those of `small` run from -63 to 63. `add_pair_products` adds two products of bfloat16, and may run
 // only where the processor has that instruction. `put_rounded` stores the nearest whole numbers as bytes, and gives them.
+// `lanes_above` gives a bit for each lane.
 #if WIDTH == 16
 #define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 INLINE Floats gather(const float *from, Ints index) { return _mm512_i32gather_ps((__m512i)index, from, 4); }
 INLINE Floats larger(Floats x, Floats y) { return _mm512_max_ps(x, y); }
+INLINE uint64_t lanes_above(Floats x, float limit) { return _mm512_cmp_ps_mask(x, _mm512_set1_ps(limit), _CMP_GT_OQ); }
 INLINE Floats put_rounded(Floats x, int8_t *to) {
     __m512i whole = _mm512_cvtps_epi32(x);
     _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8(whole));
@@ -40,13 +42,14 @@ INLINE Floats add_pair_products(Floats sums, Bits x, Bits y) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(y));
     return sums;
 }
-INLINE Ints add_products(Ints sums, Ints small, Ints any) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)small, (__m512i)any);
+INLINE Ints add_products(Ints sums, Ints whole, Ints small) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)whole, (__m512i)small);
 }
 #else
 #define LANE_NUMBERS (Ints){0, 1, 2, 3, 4, 5, 6, 7}
 INLINE Floats gather(const float *from, Ints index) { return _mm256_i32gather_ps(from, (__m256i)index, 4); }
 INLINE Floats larger(Floats x, Floats y) { return _mm256_max_ps(x, y); }
+INLINE uint64_t lanes_above(Floats x, float limit) { return _mm256_movemask_ps((__m256)(x > limit)); }
 INLINE Floats put_rounded(Floats x, int8_t *to) {
     __m256i whole = _mm256_cvtps_epi32(x);
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
@@ -54,8 +57,8 @@ INLINE Floats put_rounded(Floats x, int8_t *to) {
     return _mm256_cvtepi32_ps(whole);
 }
 INLINE Floats add_pair_products(Floats sums, Bits x, Bits y) { __builtin_unreachable(); }
-INLINE Ints add_products(Ints sums, Ints small, Ints any) {
-    return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)small, (__m256i)any), _mm256_set1_epi16(1));
+INLINE Ints add_products(Ints sums, Ints whole, Ints small) {
+    return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)whole, (__m256i)small), _mm256_set1_epi16(1));
 }
 #endif
 

@@ -1,4 +1,4 @@
-"""Opening and making models."""
+"""Making models. This takes seconds to import, so `permlm` waits until one of its functions is asked for."""
 
 import os
 from collections.abc import Iterable
@@ -8,50 +8,16 @@ from typing import Any
 
 from permlm.api.arguments import PathLike, RowsInMemory, sources
 from permlm.api.language_model import LanguageModel
-from permlm.engine.devices import find_device
 from permlm.errors import SettingsError
-from permlm.formats.loading import load_model
 from permlm.model.objectives import OBJECTIVES, Objective
 from permlm.pretraining import prepare as preparing
 from permlm.pretraining import pretrain as pretraining
-from permlm.settings import FinetuneOptions, LoadOptions, PrepareOptions, PretrainOptions
+from permlm.settings import FinetuneOptions, PrepareOptions, PretrainOptions
 from permlm.tasks.common import finetune as finetuning
-from permlm.tasks.common.registry import task_from, use_task
+from permlm.tasks.common.registry import task_from
 from permlm.tasks.common.task import Task
 from permlm.training.config import read_options
 from permlm.training.in_memory import InMemory
-
-
-def load(
-    model: PathLike,
-    *,
-    device: str = "auto",
-    precision: str = "fp32",
-    revision: str | None = None,
-    compile: bool = False,
-    task: Task | None = None,
-) -> LanguageModel:
-    """Open a model.
-
-    Args:
-        model: "english" or "chinese", a permlm or transformers folder, a Hugging Face name, or the authors'
-            TensorFlow folder or zip.
-        device: "cpu", "cuda", "cuda:N" or "mps". "auto" takes the best there is.
-        precision: Of the arithmetic: "fp32", "bf16", "fp16" or "int8". The weights stay float32.
-        revision: A branch, tag or commit of a Hugging Face model.
-        compile: On CUDA, use the Triton attention, and replay decoding steps as graphs.
-        task: For a model that was fine-tuned with a task of your own: an object of that class, to predict with.
-
-    Example:
-        >>> permlm.load("run", device="cpu").network.config.n_layers
-        2
-    """
-    options = LoadOptions.of({"device": device, "precision": precision, "revision": revision, "compile": compile})
-    found = find_device(options.device)
-    loaded = load_model(os.fspath(model), revision).place(found, options.precision)
-    if task is not None:
-        use_task(loaded, task)
-    return LanguageModel(loaded.compile() if options.compile else loaded)
 
 
 def prepare(corpus: PathLike | Iterable[PathLike] | RowsInMemory, out: PathLike, **options: Any) -> Path:
@@ -81,7 +47,7 @@ def pretrain(corpus: PathLike | Iterable[PathLike] | RowsInMemory, out: PathLike
             positions in the order of prediction, and `objective` an object of your own class from `permlm.extend`.
 
     Example:
-        >>> permlm.pretrain("texts", "continued", init="run", steps=2).network.config.width
+        >>> permlm.pretrain("texts", "continued", init="run", steps=2).config.width
         128
     """
     given = _in_memory(options.get("init"), options)
