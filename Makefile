@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/permlm/kernels/cpu/native/*.[ch])
 
-.PHONY: demo serve test test-windows test-arm lint bench gpu-report
+.PHONY: demo serve test test-windows test-arm lint docs bench gpu-report
 
 demo: .venv/.runtime
 	$(BIN)/permlm demo
@@ -26,6 +26,9 @@ lint: .venv/.development node_modules
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/.development
+	$(BIN)/python tools/update_docs.py
 
 bench: .venv/.development
 	$(BIN)/python benchmarks/speed/speed.py $(ARGS)

@@ -1,5 +1,7 @@
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +26,13 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 devices.best_device = lambda: "cpu"  # many tests compare bits, so one that wants a GPU names it
+
+if sys.platform == "win32":  # the tests' own files are UTF-8 with the line ends that they spell, as on other systems
+    _read, _write = Path.read_text, Path.write_text
+    Path.read_text = lambda path, encoding="utf-8", errors=None: _read(path, encoding, errors)
+    Path.write_text = lambda path, text, encoding="utf-8", errors=None, newline="": _write(
+        path, text, encoding, errors, newline
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ def base(tmp_path):
 
 
 def stored(folder):
-    return safetensors.torch.load_file(folder / "adapter.safetensors")
+    return safetensors.torch.load_file(folder / "adapter.safetensors", backend="pread")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])

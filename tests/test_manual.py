@@ -2,6 +2,7 @@
 
 import io
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -108,6 +109,19 @@ def test_links_lead_to_their_file_heading_and_function(page):
     for title, path, anchor in links:
         text = (PAGES[page].parent / (path or page)).read_text(encoding="utf-8", errors="replace")  # or an image
         headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+ .*", text, re.MULTILINE)]
-        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (path, anchor)
+        assert not anchor or anchor.startswith("L") or anchor in [heading.replace(" ", "-") for heading in headings], (
+            path,
+            anchor,
+        )
         for name in re.findall(r"(\w+)(?<!\.py)`", title) if path.endswith(".py") else []:
             assert re.search(rf"(def|class) {name}\b", text), (path, name)
+
+
+def test_the_reference_and_the_links_to_lines_of_code_are_up_to_date():
+    pages = runpy.run_path(str(ROOT / "tools/update_docs.py"))["pages"]()
+    assert not [path.name for path, page in pages.items() if path.read_text("utf-8") != page], "run `make docs`"
+    assert all_flags() - {"--help", "--version", "--install-completion"} <= {
+        spelling
+        for name in re.findall(r"`--([a-z-]+)`", pages[ROOT / "docs/commands.md"])
+        for spelling in (f"--{name}", f"--no-{name}")
+    }

@@ -33,7 +33,7 @@ def leaks(folder, model):
     spellings = [x.encode() for x in PHRASES] + [np.array(lm.tokenizer.encode(x), "<u2").tobytes() for x in PHRASES]
     embeddings = torch.nn.functional.normalize(lm.network.embeddings.tokens.weight.detach())
     for path in (path for path in Path(folder).rglob("*") if path.is_file()):
-        tensors = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else {}
+        tensors = safetensors.torch.load_file(path, backend="pread") if path.suffix == ".safetensors" else {}
         states = [x[0].view(torch.float32).flatten(0, 1) for x in tensors.values() if x.ndim == 4]
         read = "".join(lm.tokenizer.decode((x.nan_to_num() @ embeddings.T).argmax(1).tolist()) for x in states)
         if any(x in path.read_bytes() for x in spellings) or any(x in read for x in PHRASES):
@@ -74,7 +74,9 @@ def test_an_earlier_run_keeps_its_memory_even_if_it_is_stopped_while_that_is_enc
         raise KeyboardInterrupt
 
     stored_runs.unpack("run-v2")
-    memory = safetensors.torch.load_file("run/checkpoints/step-00000002/state.safetensors")["memory/states"]
+    memory = safetensors.torch.load_file("run/checkpoints/step-00000002/state.safetensors", backend="pread")[
+        "memory/states"
+    ]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoints, "write_json", interrupt)
         pretrain(2)

@@ -50,7 +50,7 @@ def test_the_defaults_that_older_transformers_wrote_out_are_harmless(tmp_path, f
 
 
 def add_tensor(folder, name):
-    weights = safetensors.torch.load_file(folder / "model.safetensors") | {name: torch.ones(16)}
+    weights = safetensors.torch.load_file(folder / "model.safetensors", backend="pread") | {name: torch.ones(16)}
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 

@@ -34,38 +34,51 @@ DEFAULT_STEPS = 500
 def compare(sources: Sequence[str], out: Path, given: dict[str, Any]) -> Comparison:
     options = read_options(CompareOptions, given)
     _check(options)
-    variants, seq_len, tokenizer = _design(options)
+    design = _design(options)
     with open_run(out, "compare", World()) as run:
-        store, valid = _stores(sources, run, options, tokenizer)
-        data = Data.of(store, valid)
-        evaluation = SharedEvaluation(data.held_out, store.tokenizer, seq_len)
-        held_out = {"valid": valid and [str(valid.folder)]}
-        length: dict[str, Any] = {} if options.steps or options.epochs or options.minutes else {"steps": DEFAULT_STEPS}
-        seeds = range(options.seed or 0, (options.seed or 0) + (options.seeds or 1))
-        trials: list[Trial] = []
-        for seed in seeds:
-            for variant in variants:
-                say(f"\nRun {len(trials) + 1} of {len(seeds) * len(variants)}: {variant.title}, seed {seed}")
-                own = variant._replace(options=variant.options | held_out | length | {"seed": seed})
-                try:
-                    trials.append(_trial(store, out / f"{variant.name}-seed{seed}", own, evaluation, options))
-                finally:
-                    run.worth_keeping |= any(out.glob("*-seed*"))
-                # Minutes or epochs would give the variants unequal numbers of tokens, so the first sets the steps.
-                length = {"steps": trials[0].log[-1]["step"], "epochs": None, "minutes": None}
-
-        settings: dict[str, Any] = {"corpus": " ".join(sources), "recipe": "fast"}
-        settings |= {} if options.init or options.width else {"size": "tiny"}
-        settings |= shared_options(options) | {"seed": ", ".join(map(str, seeds)), "steps": length["steps"]}
-        settings |= {"tokens read by each run": trials[0].log[-1]["n_tokens"], "tokens to train on": len(data.training)}
-        settings |= {"tokens held out": len(data.held_out), "vocabulary": store.tokenizer.vocab_size}
-        settings |= {name: value for name, value in options.given().items() if name.startswith("task")}
-        metric = TASKS[options.task].metric if options.task else None
-        unigram = data.unigram(store.tokenizer.vocab_size)
-        spans = {SPANS: trials[0].log[-1]["valid_unigram_loss"]} if options.order else {}
-        comparison = Comparison(trials, evaluation.unigram(unigram) | spans, settings, metric)
-        write_report(comparison, evaluation, out / REPORT)
+        comparison = _study(sources, run, options, *design)
     say(f"\nThe report is {out / REPORT}")
+    return comparison
+
+
+def _study(
+    sources: Sequence[str],
+    run: Run,
+    options: CompareOptions,
+    variants: list[Variant],
+    seq_len: int,
+    tokenizer: Tokenizer | None,
+) -> Comparison:
+    out = run.folder
+    store, valid = _stores(sources, run, options, tokenizer)
+    data = Data.of(store, valid)
+    evaluation = SharedEvaluation(data.held_out, store.tokenizer, seq_len)
+    held_out = {"valid": valid and [str(valid.folder)]}
+    length: dict[str, Any] = {} if options.steps or options.epochs or options.minutes else {"steps": DEFAULT_STEPS}
+    seeds = range(options.seed or 0, (options.seed or 0) + (options.seeds or 1))
+    trials: list[Trial] = []
+    for seed in seeds:
+        for variant in variants:
+            say(f"\nRun {len(trials) + 1} of {len(seeds) * len(variants)}: {variant.title}, seed {seed}")
+            own = variant._replace(options=variant.options | held_out | length | {"seed": seed})
+            try:
+                trials.append(_trial(store, out / f"{variant.name}-seed{seed}", own, evaluation, options))
+            finally:
+                run.worth_keeping |= any(out.glob("*-seed*"))
+            # Minutes or epochs would give the variants unequal numbers of tokens, so the first sets the steps.
+            length = {"steps": trials[0].log[-1]["step"], "epochs": None, "minutes": None}
+
+    settings: dict[str, Any] = {"corpus": " ".join(sources), "recipe": "fast"}
+    settings |= {} if options.init or options.width else {"size": "tiny"}
+    settings |= shared_options(options) | {"seed": ", ".join(map(str, seeds)), "steps": length["steps"]}
+    settings |= {"tokens read by each run": trials[0].log[-1]["n_tokens"], "tokens to train on": len(data.training)}
+    settings |= {"tokens held out": len(data.held_out), "vocabulary": store.tokenizer.vocab_size}
+    settings |= {name: value for name, value in options.given().items() if name.startswith("task")}
+    metric = TASKS[options.task].metric if options.task else None
+    unigram = data.unigram(store.tokenizer.vocab_size)
+    spans = {SPANS: trials[0].log[-1]["valid_unigram_loss"]} if options.order else {}
+    comparison = Comparison(trials, evaluation.unigram(unigram) | spans, settings, metric)
+    write_report(comparison, evaluation, out / REPORT)
     return comparison
 
 
