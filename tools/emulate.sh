@@ -11,7 +11,7 @@ install_python() {
   CONDA_OVERRIDE_GLIBC=2.36 micromamba create --quiet --yes --prefix "$home/python" --platform "$1" -c conda-forge python=3.11
   python3 -m pip install --quiet --upgrade --target "$home/uv" uv
   grep -v '^torch==' "$project/constraints.txt" > "$home/constraints.txt"
-  "$home/uv/bin/uv" pip install --quiet --target "$home/site" --python-platform "$2" --python-version 3.11 \
+  "$home/uv/bin/uv" pip install --quiet --compile-bytecode --target "$home/site" --python-platform "$2" --python-version 3.11 \
     --constraints "$home/constraints.txt" --requirements "$project/pyproject.toml" --extra dev "torch==$3"
 }
 

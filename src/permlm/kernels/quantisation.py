@@ -38,7 +38,8 @@ def int8_matrix(weight: Tensor) -> Int8Matrix:
 def linear_in_int8(x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
     rows = F.pad(x.reshape(-1, x.shape[-1]), (0, -x.shape[-1] % BLOCK))
     result = (_by_blocks if x.is_cpu and 0 < len(rows) <= _FEW_INPUTS else _by_slices)(rows, matrix)
-    result = result.view(*x.shape[:-1], result.shape[1])
+    if x.ndim != 2:  # autograd would not let an adapter add to a view
+        result = result.view(*x.shape[:-1], result.shape[1])
     return result if bias is None else result.add_(bias)
 
 
