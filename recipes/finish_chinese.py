@@ -130,7 +130,7 @@ def main():
     write_tokenizer()
     torch.manual_seed(0)
     texts = [text for text, _ in zip(short_texts(paragraphs, rng), range(N_TEXTS), strict=False)]
-    trained = calibrated(*examples(load_model("chinese"), texts, rng), end_share)
+    trained = calibrated(*examples(load_model("chinese").place(torch.device("cpu")), texts, rng), end_share)
     path = FOLDER / "adapter.safetensors"
     write_tensors(path, read_tensors(path) | {name: x.half() for name, x in trained.items()}, checked=True)
 

@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 devices.best_device = lambda: "cpu"  # many tests compare bits, so one that wants a GPU names it
+logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # pytest would keep two records for each saved tensor
 
 if sys.platform == "win32":  # the tests' own files are UTF-8 with the line ends that they spell, as on other systems
     _read, _write = Path.read_text, Path.write_text

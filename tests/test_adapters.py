@@ -92,6 +92,11 @@ def test_a_moved_base_is_found_beside_its_adapter_and_a_changed_or_missing_one_i
     for name in ("base", "run"):
         (tmp_path / name).rename(moved / name)
     assert same_weights(permlm.load(moved / "run"), lm)
+    description = json.loads((moved / "run/permlm.json").read_text())
+    for name in ("C:\\Users\\ada\\base", "/home/ada/base"):  # trained on another system
+        description["base"]["name"] = name
+        (moved / "run/permlm.json").write_text(json.dumps(description))
+        assert same_weights(permlm.load(moved / "run"), lm)
     language_model(moved / "base", "modernbert", mlp_bias=True)
     with pytest.raises(permlm.FormatError, match="checksum differs"):
         permlm.load(moved / "run")

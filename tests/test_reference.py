@@ -11,6 +11,7 @@ from permlm.engine.weights import rebuilt
 from permlm.formats.loading import load_model
 from permlm.formats.tensorflow import converted, variable_of
 from permlm.formats.tf_bundle import read_index, read_tensor
+from permlm.lazy import load_weights
 from permlm.model.batch import Batch
 from permlm.model.heads import HeadConfig, make_head
 from permlm.model.memory import Memory
@@ -53,7 +54,7 @@ def batch_from(settings, step):
 
 
 def network_for(settings, source=None):
-    model = load_model(str(REFERENCE / (source or str(settings["checkpoint"]))))
+    load_weights((model := load_model(str(REFERENCE / (source or str(settings["checkpoint"]))))).network)
     clamp_len = int(settings["clamp_len"])
     return rebuilt(
         model, replace(model.network.config, clamp_len=clamp_len if clamp_len > 0 else None), model.weights()

@@ -54,15 +54,10 @@ def with_open_gaps(sentences, number, count):
 def words(lm, stories):
     hits = defaultdict(list)
     for before, after, truth in filter(None, (hidden_words(sentences, number) for number, sentences in stories)):
-        found = {"<mask:?>": lm.fill(f"{before}<mask:?>{after}")}
-        for rank in ("total", "mean") if " " in truth else ():
-            found[f"<mask:1-6> --rank {rank}"] = lm.fill(f"{before}<mask:1-6>{after}", rank=rank)
-        for gap, fillings in found.items():
-            hits["two or three words" if " " in truth else "one word", gap].append(
-                [truth] in [x.fills for x in fillings]
-            )
-    for (kind, gap), own in sorted(hits.items()):
-        print(f"{kind}, {gap}: in the top five for {sum(own)} of {len(own)}, {statistics.mean(own):.1%}")
+        found = [filling.fills for filling in lm.fill(f"{before}<mask:?>{after}")]
+        hits["two or three words" if " " in truth else "one word"].append([truth] in found)
+    for kind, own in sorted(hits.items()):
+        print(f"{kind}: in the top five for {sum(own)} of {len(own)}, {statistics.mean(own):.1%}")
 
 
 def letters(lm, stories):
@@ -70,11 +65,7 @@ def letters(lm, stories):
     for number, sentences in stories:
         story = " ".join(sentences)
         word = random.Random(number).choice(list(re.finditer(r"(?<= )[a-z]{5,}(?![\w'-])", story)))
-        gaps = {
-            "no letters": "<mask:?>",
-            "first three": word[0][:3] + "<mask:?>",
-            "last three": "<mask:?>" + word[0][-3:],
-        }
+        gaps = {"no letters": "<mask:?>", "first three": word[0][:3] + "<mask:?>"}
         for name, gap in gaps.items():
             hits[name].append(lm.fill(with_parts(story, [(*word.span(), gap)]))[0].text == story)
     for name, own in hits.items():

@@ -8,7 +8,7 @@ The weights are hard links where the file system allows, so they take no room un
 
 import shutil
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from torch import Tensor
 
@@ -29,8 +29,9 @@ _EARLIER = "earlier-"
 
 def base_folder(adapter: Path, named: Path, sha256: str) -> Path:
     """Where the weights are that the base `named` had when the adapters were trained. It may not exist."""
-    if named.is_absolute() and not named.exists() and (adapter.parent / named.name).exists():
-        named = adapter.parent / named.name  # the two were moved together
+    stored = PureWindowsPath(named)  # which reads the paths of any system
+    if stored.root and not named.exists() and (adapter.parent / stored.name).exists():
+        named = adapter.parent / stored.name  # the two were moved together
     kept = (adapter / KEPT_BASE, _earlier(named, sha256))
     return next((folder for folder in kept if (folder / MODEL_FILE).is_file()), named)
 

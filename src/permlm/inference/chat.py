@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from permlm.engine.engine import Engine
@@ -15,17 +16,10 @@ _STAND_INS = range(0xF0000, 0xFFFFE)  # a plane of private characters
 
 class Chat:
     def __init__(self, engine: Engine) -> None:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # a template is a program, by whoever made the model
-
         tokenizer, source = engine.tokenizer, self.template(engine)
         if not (source and isinstance(tokenizer, JsonTokenizer)):
             raise UnsupportedError(f"this model has no chat template, which {arg('chat')} needs")
         self._tokenizer, self._source, self._settings = tokenizer, source, engine.model.tokenizer_config
-        self._jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        self._jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        self._jinja.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         markers = sorted(map(tokenizer.piece, tokenizer.special.all), key=len, reverse=True)
         self._markers = re.compile("|".join(map(re.escape, markers)))
 
@@ -61,14 +55,23 @@ class Chat:
     def _rendered(self, messages: list[dict[str, str]]) -> str:
         tokens = {name: value for name, value in self._settings.items() if name.endswith("_token") and value}
         try:
-            # These tags only mark the answers, for training.
-            source = re.sub(
-                r"({%-?\s*)(end)?generation", lambda x: x[1] + ("endif" if x[2] else "if true"), self._source
-            )
             given: dict[str, Any] = {"messages": messages, "add_generation_prompt": True, "tools": None}
-            return self._jinja.from_string(source).render(tokens | given)
+            return self._template.render(tokens | given)
         except Exception as error:  # a template can raise anything
             raise FormatError(f"the model's chat template failed: {error}") from error
+
+    @cached_property
+    def _template(self) -> Any:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment  # a template is a program, by whoever made the model
+
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        jinja.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        # These tags only mark the answers, for training.
+        source = re.sub(r"({%-?\s*)(end)?generation", lambda x: x[1] + ("endif" if x[2] else "if true"), self._source)
+        return jinja.from_string(source)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -86,8 +86,8 @@ class Embedder:
                 pooled[text] += states.sum(0, dtype=np.float64)
                 counts[text] += len(states)
         vectors = torch.from_numpy(pooled / counts)
+        weights = {name: x.double() for name, x in self.settings.dense_weights.items()}
         for number, activation in enumerate(self.settings.dense):
-            weights = {name: x.double() for name, x in self.settings.dense_weights.items()}
             vectors = F.linear(vectors, weights[f"{number}.weight"], weights.get(f"{number}.bias"))
             vectors = DENSE_ACTIVATIONS[activation]()(vectors)
         return (F.normalize(vectors) if self.settings.normalise else vectors).float().numpy()

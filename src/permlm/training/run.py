@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -179,7 +180,8 @@ def open_run(folder: Path, command: str, world: World) -> Iterator[Run]:
             yield run
         except PermlmError as error:
             if world.rank == 0 and not run.worth_keeping:
-                _let_go(error)
+                if os.name == "nt":
+                    _let_go(error)
                 lock.release()
                 for path in run.made:
                     remove(path)

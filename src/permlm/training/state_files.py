@@ -28,6 +28,7 @@ def state_files(folder: Path) -> list[Path]:
 
 def save_state(folder: Path, tensors: dict[str, Tensor], world: World) -> None:
     """All processes call this together. A tensor that several have is written once."""
+    tensors = dict(sorted(tensors.items()))  # their order decides who writes it
     _call(dcp.save, tensors, storage_writer=_Writer(folder), process_group=world.host_group, no_dist=world.size == 1)
 
 

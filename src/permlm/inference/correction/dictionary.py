@@ -10,6 +10,7 @@ from pathlib import Path
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
+NO_WORD = 100  # a size beyond all of SCOWL's
 _TABLE = Path(__file__).with_name("english.tsv.gz")
 _COMMON, _OFFERED = 20, 50  # SCOWL's sizes: 10 has the commonest words, and 70 those of a large dictionary
 _ENDING = re.compile(r"'(s|d|ll|ve|re)$")
@@ -57,8 +58,10 @@ class Dictionary:
         return self._usual.get(key)
 
     def size(self, word: str) -> int:
-        """Its rarity, from 10 to 70; or 100 if it is no word."""
-        return self.sizes.get(self._usual.get(_plain(word)) or self._usual.get(_ENDING.sub("", _plain(word)), ""), 100)
+        """Its rarity, from 10 to 70; or NO_WORD."""
+        return self.sizes.get(
+            self._usual.get(_plain(word)) or self._usual.get(_ENDING.sub("", _plain(word)), ""), NO_WORD
+        )
 
     def near(self, word: str, distance: int, common: bool = False) -> list[str]:
         """The other words within so many slips of one letter."""

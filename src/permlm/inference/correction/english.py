@@ -10,7 +10,7 @@ import regex
 
 from permlm.engine.engine import Engine
 from permlm.inference.correction.clues import Clues
-from permlm.inference.correction.dictionary import dictionary, slip_cost
+from permlm.inference.correction.dictionary import NO_WORD, dictionary, slip_cost
 from permlm.inference.correction.language import Language, Mistake, Proposal
 from permlm.inference.correction.passages import Passage
 
@@ -96,7 +96,7 @@ class English(Language):
     @cached_property
     def _has_jargon(self) -> bool:
         """Where some strange words recur, one that comes only once is likelier to be a term too."""
-        return sum(count > 1 and dictionary().size(word) == 100 for word, count in self._counts.items()) > 1
+        return sum(count > 1 and dictionary().size(word) == NO_WORD for word, count in self._counts.items()) > 1
 
     def variety(self, passage: Passage) -> Hashable:
         sizes = [dictionary().size(x) for x in _WORD.findall(passage.text) if x.islower() and len(x) > 1]
@@ -115,7 +115,7 @@ class English(Language):
             if _WORD.fullmatch(unit.text) and _is_plain(unit.text) and not word.is_part_of_code:
                 size = dictionary().size(unit.text)
                 yield from word.misspelled(size) if size >= _RARE else ()
-                yield from chain(word.replaced(), word.recased()) if size < 100 else ()
+                yield from chain(word.replaced(), word.recased()) if size < NO_WORD else ()
                 yield from word.with_the_next()
             yield from chain(word.dropped(), word.with_one_before())
 
@@ -168,12 +168,12 @@ class _Word:
     def misspelled(self, size: int) -> Iterator[Proposal]:
         if len(self.low) < 3:
             return
-        extra_cost = _RARE_WORD * (size < 100) + _SHORT * max(0, 7 - len(self.low))
+        extra_cost = _RARE_WORD * (size < NO_WORD) + _SHORT * max(0, 7 - len(self.low))
         for word, cost in _meant(self.low):
             is_other_name = self.typed[0].isupper() and word[0].isupper() and dictionary().size(word) > 20
             if not is_other_name:
                 yield self._instead(self._cased(word), "non-word", cost + extra_cost)
-        if size < 100:
+        if size < NO_WORD:
             return
         cuts = [(self.typed[:cut], self.typed[cut:]) for cut in range(1, len(self.low))]
         for parts in cuts:
