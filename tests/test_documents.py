@@ -5,6 +5,7 @@ import io
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -353,6 +354,7 @@ def test_a_damaged_document_is_an_error_that_names_it(lm, rules, name, content, 
         lm.correct_document(saved(name, content))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="a link needs special rights there")
 def test_write_keeps_permissions_and_links_and_spares_a_file_that_changed(lm, rules):
     Path(saved("real/a.txt", "mikl")).chmod(0o750)
     Path("link.txt").symlink_to("real/a.txt")
@@ -372,6 +374,7 @@ def test_write_keeps_permissions_and_links_and_spares_a_file_that_changed(lm, ru
             document.to_bytes(edits)
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_git_applies_the_patch(run, rules, cli):
     lines = [f"Line {number} has {'mikl' if number in (0, 5, 12, 30) else 'tea'}." for number in range(40)]
     files = {"a b.txt": "\r\n".join(lines), "sub/é 文.md": "\ufeffmikl\n\nmikl", "c.txt": "A\rmikl\r", "d.txt": "tea\n"}

@@ -9,6 +9,7 @@ import os
 import platform
 
 FOR_INFERENCE, FOR_TRAINING = 2**28, 2**31 - 1  # bytes
+FOR_SHARDS = 2**18  # gathered matrices would leave holes in the heap, as large as the whole model
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_ON_HEAP = 2**25  # glibc's own upper limit
@@ -16,7 +17,7 @@ _LARGEST_ON_HEAP = 2**25  # glibc's own upper limit
 
 def keep_freed_memory(n_bytes: int) -> None:
     if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+        libc.mallopt(_M_MMAP_THRESHOLD, min(n_bytes, _LARGEST_ON_HEAP))
         libc.mallopt(_M_TRIM_THRESHOLD, n_bytes)
     release_freed_memory()
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from permlm.engine.allocator import FOR_INFERENCE, FOR_TRAINING, keep_freed_memory, release_freed_memory
+from permlm.engine.allocator import FOR_INFERENCE, FOR_SHARDS, FOR_TRAINING, keep_freed_memory, release_freed_memory
 from permlm.engine.determinism import seed_generators
 from permlm.engine.modes import cast_frozen_layers, training
 from permlm.errors import SettingsError, TrainingError
@@ -56,6 +56,8 @@ class Updater:
         network = job.model.network
         self.device, self.rows = network.device, world.share(config.batch_size)
         job.model.in_training, self.is_sharded = True, config.n_shards(world.size) > 1
+        if self.device.type == "cpu":
+            keep_freed_memory(FOR_SHARDS if self.is_sharded else FOR_TRAINING)
         self.module = self._spread_weights()
         self.optimizer = Optimizer(job.model, config)
         self.memory = RowMemory(job, self.rows, config.batch_size) if job.mem_len else None
@@ -64,8 +66,6 @@ class Updater:
         # An accelerator leaves the CPU free to make the next batch. In CPU training, all cores are busy.
         self.prefetcher = None if self.device.type == "cpu" else ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[list[_MicroBatch]]] = {}
-        if self.device.type == "cpu":
-            keep_freed_memory(FOR_TRAINING)
 
     def _spread_weights(self) -> Any:
         """Read the weights into the processes. Gives the module that runs the job there."""
