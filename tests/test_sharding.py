@@ -1,6 +1,7 @@
 """`--shard`, in real processes: the same results as one process gives, from a share of the memory."""
 
 import json
+import shutil
 import signal
 import sys
 
@@ -125,3 +126,13 @@ def test_a_run_is_refused_only_if_its_state_cannot_fit(tmp_path, corpus, monkeyp
     permlm.pretrain(corpus, tmp_path / "adapters", lora=1, **options)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(total=needed))
     permlm.pretrain(corpus, tmp_path / "run", **options)
+
+
+def test_a_stored_checkpoint_of_two_sharded_processes_resumes_in_one(tmp_path, cli):
+    """`stored/checkpoint-v3` is this run, killed after its second step. expected.json has an unbroken run's losses."""
+    stored = REFERENCE.parent / "stored"
+    shutil.copytree(stored / "checkpoint-v3/run", tmp_path / "run")
+    flags = ["--layers", 1, "--width", 16, "--characters", "--seq-len", 16, "--mem-len", 8, "--batch-size", 3]
+    flags += ["--steps", 4, "--save-every", 2, "--log-every", 1, "--out", tmp_path / "run"]
+    assert "from step 2" in cli("pretrain", stored / "v1/text.txt", *flags)[2]
+    close(losses(tmp_path / "run"), json.loads((stored / "checkpoint-v3/expected.json").read_text()), 1e-3)

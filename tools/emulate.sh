@@ -19,6 +19,7 @@ case $system in
   windows)
     # numpy needs Microsoft's own C library, and OpenMP must not ask Wine about NUMA nodes.
     export WINEPREFIX=$home/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;winedbg.exe=d' KMP_AFFINITY=disabled LC_ALL=C.UTF-8
+    export HF_HUB_DISABLE_SYMLINKS=1  # Wine says that it has made a link, and makes none
     if [ ! -e "$home/ready" ]; then
       apt-get install -y -qq --no-install-recommends wine wine64 gcc-mingw-w64-x86-64-win32
       install_python win-64 x86_64-pc-windows-msvc 2.13.0
