@@ -85,6 +85,7 @@ def test_only_the_first_process_speaks(lm, monkeypatch, caplog, capsys, recwarn)
     assert not caplog.records and not recwarn and capsys.readouterr() == ("", "")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its files cannot have such names")
 def test_control_characters_are_spelled_out_in_records_and_warnings(lm, caplog):
     with pytest.warns(permlm.PermlmWarning, match=re.escape(r"\x1b[2J.csv, line 4")):
         list(lm.score_file(Path("words.csv").rename("\x1b[2J.csv")))
