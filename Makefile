@@ -14,8 +14,9 @@ serve: .venv/.runtime
 test: .venv/.development
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# Wine crashes soon after torch throws a C++ exception, with or without permlm, so the test of that is left out.
 test-windows:
-	tools/emulate.sh windows -m pytest $(ARGS)
+	tools/emulate.sh windows -m pytest -k "not test_a_step_that_fails" $(ARGS)
 
 test-arm:
 	tools/emulate.sh arm -m pytest $(ARGS)

@@ -255,8 +255,10 @@ def test_no_bad_path_ends_in_a_traceback_or_changes_a_file(tmp_path, monkeypatch
     for name, content in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(content)
-    Path("loop.csv").symlink_to("loop.csv")
-    for path in [*{name.split("/")[0] for name in files}, "empty.txt/under.csv", "x" * 300 + ".csv", "loop.csv", ""]:
+    loops = [] if os.name == "nt" else ["loop.csv"]  # a link needs special rights there
+    for name in loops:
+        Path(name).symlink_to(name)
+    for path in [*{name.split("/")[0] for name in files}, "empty.txt/under.csv", "x" * 300 + ".csv", *loops, ""]:
         status, _, messages = cli(*(path if word == "@" else names.get(word, word) for word in command.split()))
         has_no_rows = path.startswith("empty.") or "--add-tokens" in command or path == ""
         assert "permlm: error: " in messages if status else has_no_rows, (path, messages)

@@ -176,6 +176,7 @@ def test_a_store_marks_lines_and_documents_and_long_lines_lose_nothing(tmp_path,
     assert found.tokens.tolist() == [*first, 8, *second, 7, *third, 7]
     assert found.document_ends.tolist() == [len(first + second) + 2, len(found.tokens)]
     assert (found.counts == np.bincount(found.tokens, minlength=500)).all()
+    del found  # Windows cannot change a file that is mapped
     (tmp_path / "store" / "tokens.bin").write_bytes(b"12")
     with pytest.raises(PermlmError, match=r"tokens\.bin should have"):
         TokenStore.open(tmp_path / "store")
