@@ -18,8 +18,9 @@ test: .venv/.development
 test-windows:
 	tools/emulate.sh windows -m pytest -k "not test_a_step_that_fails" $(ARGS)
 
+# QEMU lacks an instruction that PyTorch's own quantiser uses.
 test-arm:
-	tools/emulate.sh arm -m pytest $(ARGS)
+	tools/emulate.sh arm -m pytest -k "not test_pytorchs_quantiser" $(ARGS)
 
 lint: .venv/.development node_modules
 	npx eslint src/permlm/page

@@ -2,13 +2,14 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import json_rows
+from helpers import REFERENCE, json_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from test_promises import assert_alike
@@ -75,3 +76,10 @@ def test_the_command_answers_through_real_pipes(run, cli, tmp_path):
         finally:
             process.kill()
     assert_alike(answers, json_rows(cli("score", run, path, "--json")[1]))
+
+
+def test_chinese_survives_pipes_under_a_western_code_page():
+    command = [sys.executable, "-m", "permlm", "score", REFERENCE / "tf-checkpoint", "-", "--json"]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, input="北京欢迎你\r\n".encode(), capture_output=True, env=environment, check=True)
+    assert json.loads(done.stdout)["text"] == "北京欢迎你" and "北京欢迎你" in done.stderr.decode()
