@@ -150,9 +150,10 @@ def test_no_target_leaks_and_results_stay_near_float32(kernel, precision, family
 
 def test_in_int8_a_result_does_not_depend_on_its_batch_or_on_the_cache():
     lm, texts = LanguageModel(placed("int8", "llama")), [letters(n, n) for n in (3, 20, 9, 14)]
-    close([x.log_prob for x in lm.score(texts)], [lm.score(text).log_prob for text in texts], 3e-2)
+    tolerance = 1e-2 if native.is_built() else 3e-2  # PyTorch's product takes few rows in bf16, and many in float32
+    close([x.log_prob for x in lm.score(texts)], [lm.score(text).log_prob for text in texts], tolerance)
     for found in lm.fill("ab<mask:4>"):
-        close(found.log_prob, lm.score(found.fills[0], context="ab").log_prob, 3e-2)
+        close(found.log_prob, lm.score(found.fills[0], context="ab").log_prob, tolerance)
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
