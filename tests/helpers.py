@@ -25,6 +25,7 @@ from permlm.settings import VocabularyOptions
 from permlm.text.vocabulary import learn_tokenizer
 
 REFERENCE = Path(__file__).parent / "reference"
+PICKLES = pytest.mark.skipif(torch.__version__ < "2.10", reason="permlm reads no pickle under this torch")
 KERNEL_NAMES = ["plain", "tiled", "fused", "compiled"]
 QUICK = {"steps": 2, "batch_size": 4, "seq_len": 16, "vocab_size": 120}
 FACTS = [("cat", "drinks", "milk"), ("dog", "chases", "sticks"), ("owl", "hunts", "mice"), ("café", "serves", "crêpes")]

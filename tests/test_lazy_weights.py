@@ -9,11 +9,13 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoints import language_model
-from helpers import same_weights
+from helpers import PICKLES, REFERENCE, same_weights
 
 import permlm
 from permlm.formats import tensors
+from permlm.formats.weight_file import WeightFile
 from permlm.kernels.cpu.native import library
+from permlm.lazy import LazyTensor
 
 TEXT = "the cat drinks milk"
 
@@ -21,14 +23,14 @@ TEXT = "the cat drinks milk"
 @pytest.fixture
 def reads(monkeypatch):
     """A weak reference to each matrix that is read from a file."""
-    found, read = [], tensors._File.read
+    found, read = [], WeightFile.read
 
-    def watched(file, name):
-        tensor = read(file, name)
+    def watched(*arguments):
+        tensor = read(*arguments)
         found.extend([torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())] * (tensor.ndim == 2))
         return tensor
 
-    monkeypatch.setattr(tensors._File, "read", watched)
+    monkeypatch.setattr(WeightFile, "read", watched)
     return found
 
 
@@ -48,6 +50,39 @@ def test_no_float32_matrix_is_kept_or_read_again_to_answer(
     assert not reads
     assert same_weights(lm, permlm.load(tmp_path / "model", device="cpu"))
     assert (lm.score(TEXT), lm.generate(TEXT, 3)) == answers[:2]
+
+
+@pytest.mark.parametrize("kind", [*(pytest.param(x, marks=PICKLES) for x in ("bin", "old bin")), "tensorflow", "zip"])
+def test_every_format_is_read_a_matrix_at_a_time(tmp_path, reads, kind):
+    if kind.endswith("bin"):
+        path = shutil.copytree(REFERENCE / "hf-checkpoint", tmp_path / "model")
+        weights = safetensors.torch.load((path / "model.safetensors").read_bytes())
+        torch.save(weights, path / "pytorch_model.bin", _use_new_zipfile_serialization=kind == "bin")
+        (path / "model.safetensors").unlink()
+    else:
+        path = REFERENCE / "tf-checkpoint"
+        path = shutil.make_archive(tmp_path / "release", "zip", path) if kind == "zip" else path
+    lm = permlm.load(path, device="cpu", precision="int8")
+    assert lm.score(TEXT) == permlm.load(REFERENCE / "hf-checkpoint", device="cpu", precision="int8").score(TEXT)
+    assert type(lm._model.network.layers[0].expand.weight) is LazyTensor
+    reads.clear()
+    assert same_weights(lm, permlm.load(REFERENCE / "hf-checkpoint", device="cpu")) and reads
+
+
+@PICKLES
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pickle_gives_what_torch_reads_from_it_and_is_refused_when_cut(tmp_path, is_zip):
+    flat, path = torch.randn(60), tmp_path / "pytorch_model.bin"
+    saved = {"whole": flat, "tied": flat, "view": flat[7:27].view(4, 5).T, "steps": flat[3::4], "none": flat[:0]}
+    saved |= {"half": torch.nn.Parameter(torch.randn(3, 2).bfloat16()), "ids": torch.arange(5).expand(2, 5)}
+    saved |= {f"layer.{number}": torch.randn(2) for number in range(12)} | {"one": torch.tensor(2.0)}
+    torch.save({"optimizer": {"3": torch.randn(2)}, "step": 3} | saved, path, _use_new_zipfile_serialization=is_zip)
+    torch.testing.assert_close(tensors.read_tensors(path), saved, rtol=0, atol=0)
+    whole = path.read_bytes()
+    for length in range(0, len(whole), len(whole) // 20):
+        path.write_bytes(whole[:length])
+        with pytest.raises(permlm.FormatError, match=r"pytorch_model\.bin is"):
+            tensors.lazy_tensors(path)
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])

@@ -9,7 +9,8 @@ from helpers import REFERENCE, same_weights
 
 import permlm
 from permlm import PermlmError
-from permlm.formats.tf_bundle import Entry, read_tensor
+from permlm.formats.tf_bundle import Entry, lazy_tensor
+from permlm.formats.weight_file import WeightFile
 
 ORIGINAL = REFERENCE / "tf-tied-relu"
 INDEX, DATA = "xlnet_model.ckpt.index", "xlnet_model.ckpt.data-00000-of-00001"
@@ -28,7 +29,7 @@ def test_a_fine_tuned_checkpoint_is_an_encoder():
         lm.embed("text")
 
 
-def test_a_zip_is_read_in_place_whatever_its_files_are_called(tmp_path):
+def test_a_zip_leaves_no_files_whatever_its_files_are_called(tmp_path):
     (tmp_path / "inner").mkdir()
     with zipfile.ZipFile(path := tmp_path / "inner" / "release.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for file in ORIGINAL.iterdir():
@@ -61,8 +62,8 @@ def test_a_mutated_checkpoint_loads_the_right_weights_or_is_refused(tmp_path, na
 
 
 def test_a_claimed_size_is_checked_before_memory_is_taken():
-    with (ORIGINAL / DATA).open("rb") as file, pytest.raises(PermlmError, match="beyond its end"):
-        read_tensor(file, 1000, "huge", Entry(1, (2**25, 2**25), 0, 0, 2**52, 0, False), "data")
+    with pytest.raises(PermlmError, match="beyond its end"):
+        lazy_tensor(WeightFile(ORIGINAL / DATA), 1000, "huge", Entry(1, (2**25, 2**25), 0, 0, 2**52, 0, False), "data")
 
 
 @pytest.mark.parametrize("name", [DATA, "xlnet_config.json"])

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 from checkpoints import CONFIGS, DECODERS, MASKED, TEXT, saved
-from helpers import CHINESE, REFERENCE, close, from_hub, joint, public_data, random_lm, same_weights
+from helpers import CHINESE, PICKLES, REFERENCE, close, from_hub, joint, public_data, random_lm, same_weights
 
 import permlm
 from permlm import PermlmError
@@ -112,9 +112,6 @@ def test_the_released_configurations_match_at_full_size_with_random_weights(tmp_
         shutil.copyfile(source / file, tmp_path / file)
     agree_on_an_order(permlm.load(tmp_path), model)
     (tmp_path / "model.safetensors").unlink()
-
-
-PICKLES = pytest.mark.skipif(torch.__version__ < "2.10", reason="permlm reads no pickle under this torch")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 import lzma
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,7 +20,8 @@ from permlm.engine.provenance import Pretraining
 from permlm.engine.weights import check_tensor, fill_weights, skeleton
 from permlm.errors import FormatError, UnsupportedError
 from permlm.formats.families.xlnet import XLNet, refuse_other_mathematics
-from permlm.formats.tf_bundle import Entry, read_index, read_tensor
+from permlm.formats.tf_bundle import Entry, lazy_tensor, read_index
+from permlm.formats.weight_file import WeightFile
 from permlm.messages import note
 from permlm.model.config import NetworkConfig
 from permlm.storage import fields_of
@@ -70,7 +73,7 @@ def converted(name: str, tensor: Tensor, shape: tuple[int, ...], config: Network
 
 @dataclass
 class _Release:
-    """The files of a folder or a zip. A zip is read in place: nothing is ever unpacked."""
+    """The files of a folder or a zip. Nothing is ever unpacked under the name that a zip gives it."""
 
     path: Path
     archive: zipfile.ZipFile | None
@@ -105,6 +108,18 @@ class _Release:
         )
         with self.open(name) as file:
             return file.read(_SMALL_FILE_BYTES)
+
+    def weight_file(self, name: str) -> tuple[WeightFile, int]:
+        """With its size. Tensors are read in any order, so those of a zip come from a temporary copy with no name."""
+        size = self.size(name)
+        if not self.archive:
+            return WeightFile(self.path / name), size
+        file = WeightFile(self.path, lambda _: tempfile.TemporaryFile(), stays_open=True)  # noqa: SIM115
+        has_room = shutil.disk_usage(folder := tempfile.gettempdir()).free > size
+        UnsupportedError.require(has_room, f"{folder} has no room to unpack {self.describe(name)}; unzip it elsewhere")
+        with file.opened() as copy, self.open(name) as packed:
+            shutil.copyfileobj(packed, copy)
+        return file, size
 
     def beside(self, index: str, *wanted: str) -> str | None:
         """In the index's folder, or in the one above."""
@@ -178,17 +193,14 @@ def read_tensorflow(path: Path) -> Model:
 
         # Only the variables that the network needs are read, so optimiser slots and task heads are passed over.
         shapes = {name: tuple(weight.shape) for name, weight in model.weights().items()}
-        users: dict[str, list[str]] = {}
-        for name in shapes:
-            users.setdefault(_entry_name(variable_of(name), entries, source), []).append(name)
+        files: dict[str, tuple[WeightFile, int]] = {}
         weights: dict[str, Tensor] = {}
-        for shard in sorted({entries[variable].shard for variable in users}):
-            data = f"{index.removesuffix('.index')}.data-{shard:05d}-of-{n_shards:05d}"
-            size, wanted = release.size(data), [variable for variable in users if entries[variable].shard == shard]
-            with release.open(data) as file:
-                for variable in sorted(wanted, key=lambda variable: entries[variable].offset):
-                    tensor = read_tensor(file, size, variable, entries[variable], release.describe(data))
-                    weights |= {name: converted(name, tensor, shapes[name], config, source) for name in users[variable]}
+        for name, shape in shapes.items():
+            entry = entries[variable := _entry_name(variable_of(name), entries, source)]
+            data = f"{index.removesuffix('.index')}.data-{entry.shard:05d}-of-{n_shards:05d}"
+            files[data] = files.get(data) or release.weight_file(data)
+            tensor = lazy_tensor(*files[data], variable, entry, release.describe(data))
+            weights[name] = converted(name, tensor, shape, config, source)
     return fill_weights(model, weights, source)
 
 

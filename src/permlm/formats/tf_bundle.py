@@ -6,6 +6,7 @@ bytes lie. Every block of the table and every tensor has a CRC-32C.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import google_crc32c
@@ -17,6 +18,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from torch import Tensor
 
 from permlm.errors import FormatError, PermlmError, UnsupportedError
+from permlm.formats.weight_file import WeightFile
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -55,7 +57,7 @@ def read_index(data: bytes, source: str) -> tuple[dict[str, Entry], int]:
         raise FormatError(f"{source} is corrupt: {error}") from error
 
 
-def read_tensor(file: IO[bytes], file_size: int, name: str, entry: Entry, source: str) -> Tensor:
+def lazy_tensor(file: WeightFile, file_size: int, name: str, entry: Entry, source: str) -> Tensor:
     FormatError.require(
         entry.dtype in _DTYPES and not entry.sliced, f"{source}: {name} is not a whole tensor of floats"
     )
@@ -64,6 +66,11 @@ def read_tensor(file: IO[bytes], file_size: int, name: str, entry: Entry, source
     fits_shape = 0 < entry.size == math.prod(entry.shape) * dtype.itemsize
     FormatError.require(fits_shape, f"{source}: {name} claims {entry.size:,} bytes for the shape {list(entry.shape)}")
     FormatError.require(entry.offset + entry.size <= file_size, f"{source} is truncated: {name} lies beyond its end")
+    like = torch.empty(entry.shape, dtype=dtype, device="meta")
+    return file.lazy(name, like, partial(_read_tensor, name, entry, source))
+
+
+def _read_tensor(name: str, entry: Entry, source: str, file: IO[bytes]) -> Tensor:
     file.seek(entry.offset)
     content, checksum = np.empty(entry.size, np.uint8), 0
     for start in range(0, entry.size, _CHUNK_BYTES):
@@ -72,7 +79,7 @@ def read_tensor(file: IO[bytes], file_size: int, name: str, entry: Entry, source
         content[start : start + length] = np.frombuffer(chunk, np.uint8)
         checksum = google_crc32c.extend(checksum, chunk)
     FormatError.require(_masked(checksum) == entry.checksum, f"{source} is corrupt: {name} fails its checksum")
-    return torch.from_numpy(content).view(dtype).view(entry.shape)
+    return torch.from_numpy(content).view(_DTYPES[entry.dtype]).view(entry.shape)
 
 
 def _masked(checksum: int) -> int:
