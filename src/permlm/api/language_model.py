@@ -18,7 +18,7 @@ from permlm.data.pairs import read_pairs
 from permlm.data.reader import bursts, layouts, live
 from permlm.data.textfile import TextFile
 from permlm.data.texts import InputText, input_texts, texts_to_score
-from permlm.documents.files import DocumentFile, document_format, format_of
+from permlm.documents.files import DocumentFile, document_format, format_unless_rows
 from permlm.documents.proofreader import Findings, Proofreader
 from permlm.documents.wordlist import terms_for
 from permlm.engine.engine import Engine
@@ -454,8 +454,7 @@ class LanguageModel:
         proofreader = self._proofreader(caution, [*listed(protect), *terms_for(place)])
         if isinstance(given, str):
             given = TextFile(place, reading.encoding)
-            is_rows = (text and not reading.layout) or (given.is_pipe and reading.layout == "lines")
-            if not is_rows and (format := format_of(given, reading)):
+            if format := format_unless_rows(given, reading, text):
                 return Document(document := DocumentFile(given, format), proofreader.file(document))
         SettingsError.require(reading.layout in (None, *layouts()), f"{arg('layout', reading.layout)} needs a file")
         given = live(given, reading)

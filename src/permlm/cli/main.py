@@ -94,8 +94,9 @@ def main() -> None:
             # Files and pipes get UTF-8 whatever the locale; a terminal gets escapes for what it cannot show.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
             stream.reconfigure(line_buffering=True)  # a program may wait for one answer before it asks again
-    # Importing torch makes a million objects that live to the end. Searching them for garbage would take half a second.
-    gc.set_threshold(200_000)
+    if sys.argv[1:2] in ([command.__name__] for command in _LISTINGS):
+        # Importing torch makes a million lasting objects. Searching them for garbage delays an answer by half a second.
+        gc.set_threshold(200_000)
     status = run(sys.argv[1:])
     gc.freeze()
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -37,6 +37,12 @@ def format_of(file: TextFile, options: ReadOptions) -> str | None:
     return None if any(layout.recognises(file, ReadHints(options)) for layout in layouts().values()) else "text"
 
 
+def format_unless_rows(file: TextFile, options: ReadOptions, column: str | None) -> str | None:
+    """As `format_of`. But a named column means a table, and a pipe of lines is answered as each line arrives."""
+    is_rows = (column and not options.layout) or (file.is_pipe and options.layout == "lines")
+    return None if is_rows else format_of(file, options)
+
+
 def document_format(file: TextFile, options: ReadOptions) -> str:
     """As `format_of`, but data and code are errors, since the file may be about to change."""
     plain = f"{arg('layout', 'text')} reads it as plain text"

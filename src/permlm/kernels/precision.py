@@ -46,3 +46,9 @@ def rounded_once(weight: Tensor, rounding: Callable[[Tensor], T]) -> T:
 def forget_copies(weight: Tensor) -> None:
     """Drop the rounded copies of a weight that is about to be trained."""
     _COPIES.pop(weight, None)
+
+
+def forget_copies_if_training(weight: Tensor) -> None:
+    """Gradients with no precision set mean a training loop, which may be the user's own."""
+    if in_use() is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        forget_copies(weight)

@@ -30,20 +30,24 @@ class AdaptedLinear(nn.Linear):
         return super().forward(input) + self.lora_up(self.lora_down(input))
 
 
+def _layers_to_adapt(network: Network) -> dict[str, nn.Linear]:
+    """Every linear layer of the stack."""
+    owners = network.layers.named_modules(prefix="layers")
+    children = ((f"{path}.{name}", child) for path, owner in owners for name, child in owner.named_children())
+    return {name: child for name, child in children if type(child) is nn.Linear}
+
+
 def add_adapters(network: Network, rank: int) -> None:
-    """Put an adapter on every linear layer of the stack."""
-    for owner in list(network.layers.modules()):
-        for name, child in owner.named_children():
-            if type(child) is nn.Linear:
-                setattr(owner, name, AdaptedLinear(child, rank))
+    for name, layer in _layers_to_adapt(network).items():
+        network.set_submodule(name, AdaptedLinear(layer, rank))
 
 
 def adapter_shapes(network: Network, rank: int) -> dict[str, tuple[int, int]]:
     """Of the weights that `add_adapters` would add."""
     shapes: dict[str, tuple[int, int]] = {}
-    for name, layer in network.layers.named_modules(prefix="network.layers"):
-        if type(layer) is nn.Linear:
-            shapes |= {name + _DOWN: (rank, layer.in_features), name + _UP: (layer.out_features, rank)}
+    for name, layer in _layers_to_adapt(network).items():
+        shapes[f"network.{name}{_DOWN}"] = rank, layer.in_features
+        shapes[f"network.{name}{_UP}"] = layer.out_features, rank
     return shapes
 
 

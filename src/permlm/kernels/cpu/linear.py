@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu import native
 from permlm.kernels.overrides import is_untouched
-from permlm.kernels.precision import answering_in, forget_copies, in_use, rounded_once
+from permlm.kernels.precision import answering_in, forget_copies_if_training, in_use, rounded_once
 from permlm.kernels.quantisation import int8_matrix, linear_in_int8
 from permlm.model.adapters import AdaptedLinear
 from permlm.model.attention import AttentionLayout
@@ -25,15 +25,13 @@ Result = tuple[Tensor, Tensor | None]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = in_use()
-    if dtype is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        forget_copies(weight)
+    forget_copies_if_training(weight)
     if _trains_in_int8():
         is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
         return F.linear(x, weight, bias) if is_trained else _FrozenInt8.apply(x, weight, bias)
     if native.can_take(x, weight, bias) and not _has_faster_halves(x):
         return native.linear(x, weight, bias)
-    if dtype == torch.int8:
+    if (dtype := in_use()) == torch.int8:
         return linear_in_int8(x, rounded_once(weight, int8_matrix), bias)
     if dtype not in HALVES:
         return _few_rows(x, weight, bias)

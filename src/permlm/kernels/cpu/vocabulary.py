@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from permlm.kernels.cpu.linear import HALVES, linear
 from permlm.kernels.overrides import is_untouched
-from permlm.kernels.precision import forget_copies, in_use, rounded_once
+from permlm.kernels.precision import forget_copies, forget_copies_if_training, in_use, rounded_once
 from permlm.model.network import VocabularyHead
 
 CHUNK_LOGITS = 2**21
@@ -17,8 +17,7 @@ TABLES: dict[Any, Any] = HALVES | {torch.int8: Tensor.bfloat16}
 
 
 def embed(self: nn.Embedding, input: Tensor) -> Tensor:
-    if in_use() is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        forget_copies(self.weight)
+    forget_copies_if_training(self.weight)
     if in_use() not in TABLES or torch.is_grad_enabled():
         return nn.Embedding.forward(self, input)
     return rounded_once(self.weight, TABLES[in_use()])[input].float()
