@@ -49,3 +49,12 @@ def test_each_module_stays_in_the_mode_that_the_caller_gave_it(tmp_path):
     for format in ("transformers", "onnx"):
         lm.export(tmp_path / format, format)
     assert [module.training for module in lm.network.modules()] == modes
+
+
+def test_a_command_prints_nothing_after_its_last_message(tmp_path, corpus):
+    """Training imports Triton, and an export ONNX. Each complains at exit of objects that were not collected."""
+    training = ["pretrain", corpus, "--out", "run", "--steps", "1", "--seq-len", "16", "--vocab-size", "120"]
+    for arguments in (training, ["export", "run", "--format", "onnx", "--out", "run.onnx"]):
+        command = [sys.executable, "-m", "permlm", *arguments]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0 and "leak" not in result.stderr, result.stderr

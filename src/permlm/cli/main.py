@@ -98,7 +98,8 @@ def main() -> None:
         # Importing torch makes a million lasting objects. Searching them for garbage delays an answer by half a second.
         gc.set_threshold(200_000)
     status = run(sys.argv[1:])
-    gc.freeze()
+    if not {"triton", "onnx"} & sys.modules.keys():  # these two would list every object that is left as a leak
+        gc.freeze()  # which skips the slow search for garbage at exit
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
