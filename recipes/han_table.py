@@ -15,6 +15,7 @@ from pathlib import Path
 TABLE = Path(__file__).parent.parent / "src/permlm/inference/correction/han.tsv"
 COMMON = ("kGB0", "kTGH")  # GB 2312, and the Table of General Standard Chinese Characters
 LAST_COMMON_BIG5 = "C67E"
+JAPANESE = "kJoyoKanji"  # such as 対 for 对, which OCR and some keyboards put into Chinese text
 VARIANTS = ("kSimplifiedVariant", "kTraditionalVariant")
 
 
@@ -43,7 +44,9 @@ def main():
             any(name in fields for name in COMMON),
             fields.get("kBigFive", "Z") <= LAST_COMMON_BIG5,
         )
-        if is_simplified or is_traditional:
+        if not (is_simplified or is_traditional):  # then it is a mistake for its forms in either script
+            fields = {name: value for name, value in fields.items() if name not in VARIANTS}
+        if is_simplified or is_traditional or JAPANESE in fields:
             # A character is of one script only if the other script writes it differently.
             forms = {
                 name: {chr(int(code[2:], 16)) for code in fields.get(name, "").split()} - {character}

@@ -219,8 +219,10 @@ def test_english_leaves_names_either_spelling_and_recurring_terms(english):
     assert not english.correct(sentence + " Each pakage has a name." * 40).edits
 
 
-def test_chinese_keeps_its_script_and_its_names_and_puts_swapped_characters_back():
+def test_chinese_keeps_its_script_and_its_names_and_mends_swapped_and_japanese_characters():
     lm = from_hub("chinese", precision="int8")
     expected = {"traditional": ["園", "們"], "chinese-names": [], "chinese-swapped": ["极性", "企业"]}
     assert {name: [x.new for x in lm.correct_document(CASES / f"{name}.txt").edits] for name in expected} == expected
     assert not lm.correct("为浏览器、编辑器或应用程序提供模型服务").edits
+    japanese = lm.correct(["我们要面対现实。", "這件事跟我沒有関係。"])
+    assert [x.corrected for x in japanese] == ["我们要面对现实。", "這件事跟我沒有關係。"]
