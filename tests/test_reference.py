@@ -10,7 +10,8 @@ from helpers import REFERENCE, close, with_kernel
 from permlm.engine.weights import rebuilt
 from permlm.formats.loading import load_model
 from permlm.formats.tensorflow import converted, variable_of
-from permlm.formats.tf_bundle import read_index, read_tensor
+from permlm.formats.tf_bundle import lazy_tensor, read_index
+from permlm.formats.weight_file import WeightFile
 from permlm.lazy import load_weights
 from permlm.model.batch import Batch
 from permlm.model.heads import HeadConfig, make_head
@@ -133,17 +134,15 @@ def head_with(config, names):
     model, folder = load_model(str(REFERENCE / "tf-finetuned")), REFERENCE / "tf-finetuned"
     entries, _ = read_index((folder / "xlnet_model.ckpt.index").read_bytes(), "index")
     head = make_head(model.network.config, config).eval()
-    with (folder / "xlnet_model.ckpt.data-00000-of-00001").open("rb") as file:
-        for name, weight in head.named_parameters():
-            module, _, leaf = name.rpartition(".")
-            leaves = (
-                {"weight": "gamma", "bias": "beta"} if module.endswith("norm") else {"weight": "kernel", "bias": "bias"}
-            )
-            variable = names.get(name) or f"{names[module]}/{leaves[leaf]}"
-            tensor = read_tensor(file, 10**9, variable, entries[variable], "data")
-            weight.data = (
-                tensor if tensor.ndim == 1 else tensor.flatten(1) if "/o/" in variable else tensor.flatten(1).T
-            )
+    file = WeightFile(folder / "xlnet_model.ckpt.data-00000-of-00001")
+    for name, weight in head.named_parameters():
+        module, _, leaf = name.rpartition(".")
+        leaves = (
+            {"weight": "gamma", "bias": "beta"} if module.endswith("norm") else {"weight": "kernel", "bias": "bias"}
+        )
+        variable = names.get(name) or f"{names[module]}/{leaves[leaf]}"
+        tensor = lazy_tensor(file, 10**9, variable, entries[variable], "data").read()
+        weight.data = tensor if tensor.ndim == 1 else tensor.flatten(1) if "/o/" in variable else tensor.flatten(1).T
     return model.network, head
 
 
