@@ -140,7 +140,7 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
     cleanup.callback(updater.close)
     for layer in peer.transformer.layer if setting.compile_peer else ():
         layer.compile()
-    updater.memory = replace(updater.memory, real=torch.ones_like(updater.memory.real))  # full from the start
+    updater.memory.of(range(rows)).real.fill_(True)  # full from the start
 
     batch, update = windows.make_batch(1, range(rows)).to(device), peer_update(peer)
     ours, mems = batch.inputs, [torch.zeros(mem_len, rows, peer.config.d_model, device=device)] * peer.config.n_layer
@@ -153,7 +153,7 @@ def training_step(setting, size, vocab_size, rows, seq_len, mem_len):
         return output.loss
 
     flops = 3 * rows * forward_flops(model.network.config, seq_len, recipe.n_targets, n_remembered=mem_len)
-    forwards = model.autocast()(lambda: job(batch, updater.memory)), their_loss
+    forwards = model.autocast()(lambda: job(batch, updater.memory.of(range(rows)))), their_loss
     return Work(
         lambda: updater.update(next(steps), 1.0),
         lambda: update(their_loss()),
