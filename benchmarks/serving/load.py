@@ -32,6 +32,7 @@ import permlm
 from permlm.messages import collected_notices
 
 CLIENTS, ROUNDS = 16, 3
+SPINNING = 0.1  # seconds. One side's threads spin for a moment after their work, which would slow the other side
 PLAIN_SERVER = """
 import sys, fastapi, uvicorn
 from sentence_transformers import SentenceTransformer
@@ -109,11 +110,13 @@ def score(model, texts, arguments):
     bodies, shares = [{"texts": [text]} for text in texts], []
 
     async def both(session, text):
-        call, start = timed(lm.score, text)[1], time.perf_counter()
+        call = timed(lm.score, text)[1]
+        await asyncio.sleep(SPINNING)
+        start = time.perf_counter()
         async with session.post(f"{url}/api/score", json={"texts": [text]}, raise_for_status=True) as response:
             await response.read()
         served = time.perf_counter() - start
-        await asyncio.sleep(0.02)  # the other process's threads spin for a moment after their work
+        await asyncio.sleep(SPINNING)
         return call, served
 
     with ours(model) as (url, _):
