@@ -13,7 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
+import psutil
 import pytest
+import torch
 from helpers import close, random_lm
 from serving import Client, serving, until
 
@@ -194,6 +196,27 @@ def test_work_stops_when_its_client_leaves(busy, lanes):
             until(lambda: lanes[0].waiting)
         until(lambda: not lanes[0].waiting)
     assert held.cancelled.wait(30) and server.results("score", ["a"]) and held.batches == [["dd"], ["a"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have another OpenMP")
+def test_an_idle_lane_keeps_no_helper_threads(lm):
+    score, helpers = lm.score, set()
+
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def on_three_threads(*texts, **options):
+        before = threads()
+        torch.set_num_threads(3)
+        torch.ones(10**6).exp()
+        torch.set_num_threads(1)
+        helpers.update(threads() - before)
+        return score(*texts, **options)
+
+    lm.score = on_three_threads
+    with serving({"m": lm}) as server:
+        assert server.results("score", ["a"]) and helpers
+        until(lambda: helpers.isdisjoint(threads()))
 
 
 def test_a_stream_lets_others_in_and_stops_when_its_client_leaves(lm):

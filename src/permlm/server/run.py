@@ -13,6 +13,7 @@ from permlm.errors import SettingsError
 from permlm.messages import arg, say
 from permlm.server.app import build_app
 from permlm.server.guard import Access, is_loopback
+from permlm.server.openmp import end_own_team
 from permlm.settings import check_number
 
 
@@ -22,6 +23,7 @@ def serve(names: Sequence[str], options: dict[str, Any], host: str, port: int, o
     # The port is taken first, since loading is slow. A client that comes meanwhile waits.
     with listen(host, port) as listener:
         server = server_of({name: permlm.load(name, **options) for name in dict.fromkeys(names)}, access)
+        end_own_team()  # which did the loading
         signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when done, which would kill us
         print(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", flush=True)
         say(f"Serving {', '.join(names)} at that address. Ctrl+C stops it")

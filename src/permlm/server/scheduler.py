@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import permlm
 from permlm.messages import collected_notices
+from permlm.server.openmp import end_own_team
 from permlm.server.replies import Refusal
 
 # A lane waits for a batch to fill: for this share of the last batch's time, and at most this long.
@@ -57,6 +58,8 @@ class _Lane:
     async def serve(self) -> None:
         with ThreadPoolExecutor(1) as thread:
             while True:
+                if not self.waiting:
+                    thread.submit(end_own_team)
                 await self._until_waiting(1)
                 start = time.monotonic()
                 n_answered = await self._run(self._next_batch(), thread)
