@@ -17,7 +17,7 @@ CONTEXT = 20  # tokens on each side
 
 
 def problems(tokenizer, lines, length, rng):
-    """Texts with a gap of whole words, and what it hides."""
+    """Texts with a gap of whole words, and what it hides. No letter touches the gap, or it would be spelled anew."""
     starts_word = ~tokenizer.spacing.suffix
     while True:
         line = lines[rng.integers(len(lines))]
@@ -29,7 +29,8 @@ def problems(tokenizer, lines, length, rng):
         if whole_words and tokenizer.special.unknown not in ids[at : at + length]:
             start, end = offsets[at][0], offsets[at + length - 1][1]
             before, after = line[offsets[at - CONTEXT][0] : start], line[end : offsets[at + length + CONTEXT - 1][1]]
-            yield f"{before}<mask:{length}>{after}", ids[at : at + length]
+            if not (before[-1].isalnum() or after[0].isalnum()):
+                yield f"{before}<mask:{length}>{after}", ids[at : at + length]
 
 
 def independent(lm, text, filling):
