@@ -61,10 +61,11 @@ def _refuse_fractions(app: App, arguments: Sequence[str]) -> None:
     _, apps, rest = app.parse_commands(list(arguments))
     if apps[-1].default_command not in _COMMANDS:
         return
-    whole = {name for x in apps[-1].assemble_argument_collection() if x.hint in (int, int | None) for name in x.names}
     for name, value in pairwise(part for token in rest for part in token.split("=", 1)):
-        if name in whole and (fraction := re.fullmatch(r"-?\d*\.\d+(e-\d+)?|-?\d+e-\d+|inf|nan", value)):
-            SettingsError.require(float(fraction[0]).is_integer(), f"{name} must be a whole number, not {value}")
+        if re.fullmatch(r"-?\d*\.\d+(e-\d+)?|-?\d+e-\d+|inf|nan", value) and not float(value).is_integer():
+            flags = apps[-1].assemble_argument_collection()
+            is_whole = any(name in flag.names and flag.hint in (int, int | None) for flag in flags)
+            SettingsError.require(not is_whole, f"{name} must be a whole number, not {value}")
 
 
 def run(arguments: Sequence[str]) -> int:
