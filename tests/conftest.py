@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -34,6 +35,12 @@ if sys.platform == "win32":  # the tests' own files are UTF-8 with the line ends
     Path.write_text = lambda path, text, encoding="utf-8", errors=None, newline="": _write(
         path, text, encoding, errors, newline
     )
+
+
+def pytest_collection_finish():
+    """The imports have made millions of lasting objects, which every search for garbage would visit again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
