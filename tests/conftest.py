@@ -43,6 +43,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    """Triton would list its frozen objects as leaks at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def unrouted(request):
     """pytest adds logging handlers of its own. Without `caplog`, a test sees messages as a program with none does."""
