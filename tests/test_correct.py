@@ -219,6 +219,26 @@ def test_english_leaves_names_either_spelling_and_recurring_terms(english):
     assert not english.correct(sentence + " Each pakage has a name." * 40).edits
 
 
+def test_of_is_mended_to_have_but_never_the_reverse(english):
+    texts = ["You should of told me.", "Figures and Ready models have the methods and the rest."]
+    assert [[x.new for x in found.edits + found.suggestions] for found in english.correct(texts)] == [["have"], []]
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "foreign"),
+    [
+        ("english", "I did not recieve it.", "该用哪个状态来预测下一个词元？转换预训练模型。我们明天在见。"),
+        ("chinese", "我们要面対现实。", "I did not recieve the encodings."),
+    ],
+)
+def test_a_model_only_suggests_in_a_language_that_it_was_not_made_for(model, own, foreign, caplog):
+    lm = from_hub(model, precision="int8")
+    with caplog.at_level("INFO", "permlm"):
+        assert lm.correct(own).edits and "another language" not in caplog.text
+        found = lm.correct(foreign)
+    assert found.suggestions and found.corrected == foreign and "another language" in caplog.text
+
+
 def test_chinese_keeps_its_script_and_its_names_and_mends_swapped_and_japanese_characters():
     lm = from_hub("chinese", precision="int8")
     expected = {"traditional": ["園", "們"], "chinese-names": [], "chinese-swapped": ["极性", "企业"]}

@@ -38,6 +38,8 @@ _is_han = regex.compile(r"\p{Han}+").fullmatch
 
 
 class Chinese(Language):
+    letters, least_share = r"\p{Han}", 0.03  # English models have under 2%, and XLM-R has 8%
+
     @cached_property
     def _document_script(self) -> str:
         return _script_of(self.document) or "simplified"

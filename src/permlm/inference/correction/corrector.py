@@ -27,6 +27,7 @@ from permlm.inference.correction.language import Language, Proposal
 from permlm.inference.correction.passages import Passage, Placed, passages
 from permlm.inference.correction.weighing import Weighed, weigh
 from permlm.merging import with_parts
+from permlm.messages import Tally, excerpt
 from permlm.settings import check_number
 from permlm.text.checks import check_text
 from permlm.text.scripts import WORD_CHARACTER
@@ -108,6 +109,7 @@ class Corrector:
 
     def __call__(self, texts: Iterable[str | Prose]) -> Iterator[Correction]:
         unknown = UnknownTokens(self.engine.tokenizer)
+        foreign = Tally("The model was made for another language, so it only suggests changes to", "sentence")
         given = (text if isinstance(text, Prose) else Prose(check_text(text, "a text")) for text in texts)
         for block in in_blocks(given, _PARAGRAPHS):
             unknown.add(prose.text for prose in block)
@@ -116,11 +118,14 @@ class Corrector:
             for prose, own in zip(block, paragraphs, strict=True):
                 edits, suggestions = list[Edit](), list[Edit]()
                 for placed, case, language in own:
+                    if not language.is_known:
+                        foreign.add(excerpt(case.passage.text))
                     for edit, is_sure in self._chosen(prose.text, placed, language, weighed[case]):
-                        (edits if is_sure else suggestions).append(edit)
+                        (edits if is_sure and language.is_known else suggestions).append(edit)
                 corrected = with_parts(prose.text, ((edit.start, edit.end, edit.new) for edit in edits))
                 yield Correction(prose.text, corrected, edits, suggestions)
         unknown.report()
+        foreign.report()
 
     def _cases(self, prose: Prose) -> Iterator[tuple[Placed, _Case, Language]]:
         protected = [match.span() for match in self._protected.finditer(prose.text, overlapped=True)]

@@ -67,10 +67,11 @@ _CONFUSED = (
     "affect effect|affects effects|affected effected|accept except|advice advise|weather whether|quite quiet|"
     "know no now|knew new|hear here|right write|peace piece|principal principle|passed past|break brake|buy by|"
     "whole hole|week weak|meet meat|sight site cite|threw through|though thought through|allowed aloud|led lead|"
-    "chose choose|breath breathe|desert dessert|of off have|live life leave|much many|less fewer|good well|"
+    "chose choose|breath breathe|desert dessert|of off|live life leave|much many|less fewer|good well|"
     "another other|like as|lets let's|cant can't|wont won't|personal personnel|stationary stationery|our are hour"
 )
 _OTHERS = {word: [x for x in group if x != word] for group in map(str.split, _CONFUSED.split("|")) for word in group}
+_OTHERS["of"].append("have")  # as in "could of". Nobody makes the opposite mistake
 _OPENERS = ("i", "it", "we", "you", "they", "he", "she", "this", "there", "however", "that")  # of a run-on sentence
 _AGREEING = {"has": "have", "is": "are", "was": "were", "does": "do"}
 _is_contraction = regex.compile(
@@ -84,6 +85,8 @@ _is_joint = regex.compile(r"[-_/@.\\#&=+]\w|\w[-_/@.\\#&=+]").fullmatch
 
 
 class English(Language):
+    letters, least_share = r"\p{Latin}", 0.3  # Chinese BERT has 20%, and XLM-R has 45%
+
     @cached_property
     def _counts(self) -> Counter[str]:
         return Counter(_WORD.findall(self.document.lower()))

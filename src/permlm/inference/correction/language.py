@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from permlm.engine.engine import Engine
@@ -33,8 +34,17 @@ class Proposal(NamedTuple):
 class Language(ABC):
     """One is made for each document."""
 
+    letters = r"\p{L}"  # of its script
+    least_share = 0.0  # of a vocabulary's tokens with letters. A model with fewer in this script was not made for it
+
     def __init__(self, engine: Engine, document: str) -> None:
         self.engine, self.document = engine, document
+
+    @cached_property
+    def is_known(self) -> bool:
+        """A model that barely reads a language finds right text unlikely too, so its gains prove nothing."""
+        where = self.engine.tokenizer.where
+        return bool(where(self.letters).sum() >= self.least_share * where(Language.letters).sum())
 
     @abstractmethod
     def variety(self, passage: Passage) -> Hashable:
