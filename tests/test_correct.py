@@ -239,6 +239,14 @@ def test_a_model_only_suggests_in_a_language_that_it_was_not_made_for(model, own
     assert found.suggestions and found.corrected == foreign and "another language" in caplog.text
 
 
+def test_chinese_leaves_a_recurring_term_of_two_characters_but_mends_a_slip_beside_it():
+    lm, sentence = from_hub("chinese", precision="int8"), "原作者的代码会让它关注所有词元，包括它自己。"
+    others = "".join(f"{before}词元。" for before in ["这些", "每个", "预测", "目标", "其余", "读完", "输入", "隐藏"])
+    assert [x.old for x in lm.correct(sentence).edits] == ["词"]
+    assert not lm.correct(sentence + others).edits
+    assert lm.correct("我们先读第一个词词元。" + others).corrected == "我们先读第一个词元。" + others
+
+
 def test_chinese_keeps_its_script_and_its_names_and_mends_swapped_and_japanese_characters():
     lm = from_hub("chinese", precision="int8")
     expected = {"traditional": ["園", "們"], "chinese-names": [], "chinese-swapped": ["极性", "企业"]}

@@ -45,8 +45,11 @@ class Chinese(Language):
         return _script_of(self.document) or "simplified"
 
     @cached_property
-    def _triples(self) -> Counter[str]:
-        return Counter(regex.findall(r"\p{Han}{3}", self.document, overlapped=True))
+    def _terms(self) -> Counter[str]:
+        """Any three characters count. Most pairs recur in a long text, so only those that it is full of do."""
+        pairs, triples = (Counter(regex.findall(rf"\p{{Han}}{{{n}}}", self.document, overlapped=True)) for n in (2, 3))
+        least = max(6, pairs.total() / 300)
+        return triples + Counter({pair: count for pair, count in pairs.items() if count >= least})
 
     def variety(self, passage: Passage) -> Hashable:
         """Its script."""
@@ -55,8 +58,10 @@ class Chinese(Language):
         return is_chinese and (_script_of(passage.text) or self._document_script)
 
     def times_used(self, passage: Passage, proposal: Proposal) -> int:
-        starts = range(max(0, proposal.end - 3), min(proposal.start, len(passage.text) - 3) + 1)
-        return max((self._triples[passage.text[start : start + 3]] for start in starts), default=0)
+        start, end, new, *_ = proposal
+        lengths = (2, 3) if len(new) == end - start else (3,)  # a slip beside a pair leaves the pair whole
+        around = (passage.text[at : at + n] for n in lengths for at in range(max(0, end - n), start + 1))
+        return max((self._terms[term] for term in around), default=0)
 
     def propose(self, clues: Clues, variety: Hashable) -> Iterator[Proposal]:
         names = [match.span() for match in _NAME_LIKE.finditer(clues.passage.text, overlapped=True)]
