@@ -245,6 +245,7 @@ def test_chinese_leaves_a_recurring_term_of_two_characters_but_mends_a_slip_besi
     assert [x.old for x in lm.correct(sentence).edits] == ["词"]
     assert not lm.correct(sentence + others).edits
     assert lm.correct("我们先读第一个词词元。" + others).corrected == "我们先读第一个词元。" + others
+    assert lm.correct(others + "\n\n我们先读第一个词词元").corrected == others + "\n\n我们先读第一个词元"
 
 
 def test_chinese_keeps_its_script_and_its_names_and_mends_swapped_and_japanese_characters():

@@ -60,8 +60,8 @@ class Chinese(Language):
     def times_used(self, passage: Passage, proposal: Proposal) -> int:
         start, end, new, *_ = proposal
         lengths = (2, 3) if len(new) == end - start else (3,)  # a slip beside a pair leaves the pair whole
-        around = (passage.text[at : at + n] for n in lengths for at in range(max(0, end - n), start + 1))
-        return max((self._terms[term] for term in around), default=0)
+        around = ((at, at + n) for n in lengths for at in range(max(0, end - n), start + 1))
+        return max((self._terms[passage.text[a:b]] for a, b in around if b <= len(passage.text)), default=0)
 
     def propose(self, clues: Clues, variety: Hashable) -> Iterator[Proposal]:
         names = [match.span() for match in _NAME_LIKE.finditer(clues.passage.text, overlapped=True)]
